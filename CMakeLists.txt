@@ -1,0 +1,79 @@
+cmake_minimum_required(VERSION 3.20...4.1)
+project(fusedloss LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+set(FUSEDLOSS_EIGEN_DIR "" CACHE PATH "The folder that holds Eigen/Core 5.0; by default, eigency's")
+set(FUSEDLOSS_SANITIZE "" CACHE STRING "The value for -fsanitize=, if any")
+option(FUSEDLOSS_PYTHON "Build the Python module; otherwise the native checks" ON)
+
+add_compile_options(-Wall -Wextra)
+if(FUSEDLOSS_SANITIZE)
+  add_compile_options(-fsanitize=${FUSEDLOSS_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
+  add_link_options(-fsanitize=${FUSEDLOSS_SANITIZE})
+endif()
+include_directories(cpp)
+find_package(Threads REQUIRED)
+
+if(FUSEDLOSS_PYTHON)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+endif()
+if(NOT FUSEDLOSS_EIGEN_DIR)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c "import eigency; print(eigency.get_eigency_eigen_dir())"
+    OUTPUT_VARIABLE FUSEDLOSS_EIGEN_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+endif()
+
+# One library for each instruction set. Each exports a single symbol, so that no inline function
+# built with wide flags can stand in for its baseline twin.
+function(add_kernels isa)
+  set(target fusedloss_${isa})
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS cpp/kernels/*.cpp)
+  add_library(${target} MODULE ${sources})
+  target_include_directories(${target} SYSTEM PRIVATE "${FUSEDLOSS_EIGEN_DIR}")
+  # Without contraction, the value has the same bits whether or not the gradient is wanted.
+  target_compile_options(${target} PRIVATE ${ARGN} -ffp-contract=off -fno-math-errno
+                         -fno-trapping-math -Wno-ignored-attributes)
+  if(APPLE)
+    target_link_options(${target} PRIVATE LINKER:-exported_symbol,_fusedloss_kernels)
+  else()
+    target_link_options(${target} PRIVATE
+                        LINKER:--version-script=${PROJECT_SOURCE_DIR}/cpp/kernels/exports.map)
+  endif()
+  install(TARGETS ${target} DESTINATION fusedloss)
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|amd64")
+  add_kernels(baseline)
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c
+              -mprefer-vector-width=512)
+else()
+  message(FATAL_ERROR "fusedloss has kernels for x86-64 and aarch64, not ${CMAKE_SYSTEM_PROCESSOR}")
+endif()
+
+if(NOT FUSEDLOSS_PYTHON)
+  add_subdirectory(tests/native)
+  return()
+endif()
+
+file(GLOB core_sources CONFIGURE_DEPENDS cpp/core/*.cpp)
+pybind11_add_module(_fusedloss NO_EXTRAS ${core_sources})
+set_target_properties(_fusedloss PROPERTIES UNITY_BUILD ON)
+target_link_libraries(_fusedloss PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+install(TARGETS _fusedloss DESTINATION fusedloss)
+
+# The notices of the libraries that are compiled in, taken from the copies that were used.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c "from importlib.metadata import files; print(next(f.locate() for f in files('pybind11') if f.name == 'LICENSE'))"
+  OUTPUT_VARIABLE pybind11_licence OUTPUT_STRIP_TRAILING_WHITESPACE)
+file(GLOB eigen_licences "${FUSEDLOSS_EIGEN_DIR}/COPYING.*")
+install(FILES ${pybind11_licence} DESTINATION "${SKBUILD_METADATA_DIR}/licenses/pybind11")
+install(FILES ${eigen_licences} DESTINATION "${SKBUILD_METADATA_DIR}/licenses/eigen")

@@ -1,0 +1,149 @@
+// The one loop for losses of independent samples.
+#pragma once
+
+#include <tuple>
+
+#include "kernels/blocks.hpp"
+#include "kernels/terms.hpp"
+
+namespace fusedloss {
+
+template <template <class> class Loss, class T>
+class Elementwise {
+  static constexpr int P = Loss<T>::kOutputs, W = kLanes<T>;
+  using V = Vec<T>;
+  using Sample = std::array<V, P + 1>;  // the target, then the outputs
+
+ public:
+  static void evaluate(const Block<T>& block, Totals& totals) {
+    switch (block.job.want) {
+      case Want::kGrad: return run<Want::kGrad>(block, totals);
+      case Want::kCurvature: return run<Want::kCurvature>(block, totals);
+      default: return run<Want::kValue>(block, totals);
+    }
+  }
+
+ private:
+  template <Want kWant>
+  [[gnu::flatten]] static void run(const Block<T>& block, Totals& totals) {
+    const double* options = block.job.settings->options;
+    const Loss<T> loss(options);
+    const V scale = block.grad_scale;
+    // Copies, because a vector store may alias anything that is reached through `block`.
+    const T* const weights = block.weights;
+    T* const values = block.values;
+    const auto inputs = first<P + 1>(block.inputs);
+    const auto grads = first<P>(block.grads), curvatures = first<P>(block.curvatures);
+
+    Wide<T> total;
+    for (Index start = 0; start < block.count; start += kBlock<T>) {
+      Wide<T> sum;
+      for (Index i = start, end = std::min(block.count, start + kBlock<T>); i < end; i += W) {
+        const Sample sample = load(inputs, i);
+        const V weight = weights ? V::load(weights + i) : 1;
+        if (rejects(loss, sample, weight)) [[unlikely]] {
+          return report_from(block, i, totals);
+        }
+        Terms<T, P> terms = std::apply(loss, sample);
+        if constexpr (kIsFloat<T> && Loss<T>::kNeedsDouble) widen(loss, options, sample, terms);
+        const auto weighted = [&](V x) FL_ALWAYS { return weights ? times_or_zero(weight, x) : x; };
+        const V value = weighted(terms.value);
+        sum += value;
+        if (values) value.store(values + i);
+        FL_UNROLL for (int p = 0; p < P; ++p) {
+          if (kWant >= Want::kGrad && grads[p]) weighted(scale * terms.grad[p]).store(grads[p] + i);
+          if (kWant == Want::kCurvature) weighted(terms.curvature[p]).store(curvatures[p] + i);
+        }
+      }
+      total += sum;
+    }
+    totals.value += sum_lanes(total);
+  }
+
+  template <int N, class Pointer>
+  static FL_INLINE std::array<Pointer, N> first(const Pointer* pointers) {
+    std::array<Pointer, N> copy;
+    for (int p = 0; p < N; ++p) copy[p] = pointers[p];
+    return copy;
+  }
+
+  template <class Pointers>
+  static FL_INLINE Sample load(const Pointers& inputs, Index i) {
+    Sample sample;
+    FL_UNROLL for (int p = 0; p <= P; ++p) sample[p] = V::load(inputs[p] + i);
+    return sample;
+  }
+
+  static constexpr bool kChecksTarget = requires(V y) { Loss<T>::unsupported(y); };
+  static constexpr bool kChecksOutput = requires(Loss<T> loss, V x) { loss.invalid(x); };
+
+  static FL_INLINE bool rejects(const Loss<T>& loss, const Sample& sample, V weight) {
+    if constexpr (kChecksTarget) {
+      if (any(loss.unsupported(sample[0]) & (weight != 0))) return true;
+    }
+    if constexpr (kChecksOutput) return any(loss.invalid(sample[P]) & (weight != 0));
+    return false;
+  }
+
+  // Reports the bad samples from i on. Nothing there has been overwritten by work in place.
+  [[gnu::cold, gnu::noinline]] static void report_from(const Block<T>& block, Index i,
+                                                       Totals& totals) {
+    const Loss<T> loss(block.job.settings->options);
+    for (; i < block.count; ++i) {
+      if (block.weights && block.weights[i] == 0) continue;
+      [[maybe_unused]] const auto check = [&](Argument argument, T x, Mask<T> bad) {
+        if (any(bad)) report(totals, block.job, argument, block.first + i, x);
+      };
+      [[maybe_unused]] const T y = block.inputs[0][i], last = block.inputs[P][i];
+      if constexpr (kChecksTarget) check(Argument::kTarget, y, loss.unsupported(y));
+      if constexpr (kChecksOutput) check(Argument::kLastOutput, last, loss.invalid(last));
+    }
+  }
+
+  static FL_INLINE void widen(const Loss<T>& loss, const double* options, const Sample& sample,
+                              Terms<T, P>& terms) {
+    const Mask<T> extreme = std::apply([&](auto... v) { return loss.needs_double(v...); }, sample);
+    if (!any(extreme)) [[likely]]
+      return;
+    const Terms<T, P> exact = in_double(options, sample);
+    terms.value = select(extreme, exact.value, terms.value);
+    for (int p = 0; p < P; ++p) {
+      terms.grad[p] = select(extreme, exact.grad[p], terms.grad[p]);
+      terms.curvature[p] = select(extreme, exact.curvature[p], terms.curvature[p]);
+    }
+  }
+
+  [[gnu::cold, gnu::noinline]] static Terms<T, P> in_double(const double* options, Sample sample) {
+    const Loss<double> loss(options);
+    Wide<T> value, grad[P], curvature[P];
+    _Pragma("GCC unroll 1") for (int half = 0; half < Wide<T>::kParts; ++half) {
+      std::array<Vec<double>, P + 1> wide;
+      for (int p = 0; p <= P; ++p) wide[p] = Wide<T>(sample[p]).parts[half];
+      const Terms<double, P> terms = std::apply(loss, wide);
+      value.parts[half] = terms.value;
+      for (int p = 0; p < P; ++p) {
+        grad[p].parts[half] = terms.grad[p], curvature[p].parts[half] = terms.curvature[p];
+      }
+    }
+    Terms<T, P> terms;
+    terms.value = value.narrow();
+    for (int p = 0; p < P; ++p)
+      terms.grad[p] = grad[p].narrow(), terms.curvature[p] = curvature[p].narrow();
+    return terms;
+  }
+};
+
+template <template <class> class Loss>
+Totals run_elementwise(const Job& job, Runtime& runtime) {
+  return run_blocks(job, runtime,
+                    {Elementwise<Loss, float>::evaluate, Elementwise<Loss, double>::evaluate,
+                     Loss<float>::kCost});
+}
+
+template <template <class> class Loss>
+constexpr KernelEntry elementwise(const char* name) {
+  return {name, Family::kElementwise, Loss<float>::kSupport, Loss<float>::kClassTarget,
+          guarded<run_elementwise<Loss>>};
+}
+
+}  // namespace fusedloss

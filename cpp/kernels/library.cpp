@@ -1,0 +1,62 @@
+// The list of kernels. A Python class names the one that it runs.
+#include "kernels/elementwise.hpp"
+#include "kernels/entries.hpp"
+#include "kernels/losses/binary.hpp"
+#include "kernels/losses/gamma.hpp"
+#include "kernels/losses/heteroscedastic.hpp"
+#include "kernels/losses/laplace.hpp"
+#include "kernels/losses/negative_binomial.hpp"
+#include "kernels/losses/poisson.hpp"
+#include "kernels/losses/squared_error.hpp"
+#include "kernels/losses/student_t.hpp"
+
+namespace fusedloss {
+namespace {
+
+template <class Spread>
+struct Gaussian {
+  template <class T>
+  using Loss = Heteroscedastic<T, Spread>;
+};
+
+template <template <class> class Free>
+struct WithFixed {
+  template <class T>
+  using Loss = Fixed<Free<T>>;
+};
+
+constexpr KernelEntry kKernels[] = {
+    elementwise<SquaredError>("squared_error"),
+    elementwise<Gaussian<LogSpread<1>>::Loss>("gaussian_log_variance"),
+    elementwise<Gaussian<LogSpread<2>>::Loss>("gaussian_log_std"),
+    elementwise<Gaussian<PlainSpread<1>>::Loss>("gaussian_variance"),
+    elementwise<Gaussian<PlainSpread<2>>::Loss>("gaussian_std"),
+    elementwise<Gaussian<SoftplusSpread<1>>::Loss>("gaussian_softplus_variance"),
+    elementwise<Gaussian<SoftplusSpread<2>>::Loss>("gaussian_softplus_std"),
+    elementwise<Gaussian<ClampedSpread>::Loss>("gaussian_clamped"),
+    elementwise<Binary>("binary"),
+    elementwise<WithFixed<Binary>::Loss>("binary_fixed"),
+    elementwise<Poisson>("poisson"),
+    elementwise<Gamma>("gamma"),
+    elementwise<WithFixed<Gamma>::Loss>("gamma_fixed"),
+    elementwise<NegativeBinomial>("negative_binomial"),
+    elementwise<WithFixed<NegativeBinomial>::Loss>("negative_binomial_fixed"),
+    elementwise<Laplace>("laplace"),
+    elementwise<WithFixed<Laplace>::Loss>("laplace_fixed"),
+    elementwise<StudentT>("student_t"),
+    elementwise<WithFixed<StudentT>::Loss>("student_t_fixed"),
+    {"formula", Family::kElementwise, "real", false, guarded<run_formula>},
+    {"gaussian_mixture", Family::kMixture, "real", false, guarded<run_gaussian_mixture>},
+    {"cross_entropy", Family::kCrossEntropy, "finite and not negative", true,
+     guarded<run_cross_entropy>},
+    {"linear_cross_entropy", Family::kLinear, "", true, guarded<run_linear_cross_entropy>},
+    {"softmax", Family::kRowToRow, "", true, guarded<run_softmax>},
+    {"logsumexp", Family::kRowToValue, "", true, guarded<run_softmax>},
+};
+
+constexpr Library kLibrary = {kKernels, std::size(kKernels), operation_name};
+
+}  // namespace
+}  // namespace fusedloss
+
+const fusedloss::Library* fusedloss_kernels() { return &fusedloss::kLibrary; }

@@ -1,0 +1,42 @@
+// Laplace with scale b: nll = |location - y| / b + log(2 b). The gradient is 0 at the kink.
+#pragma once
+
+#include "kernels/math/exp.hpp"
+#include "kernels/terms.hpp"
+
+namespace fusedloss {
+
+template <class T>
+struct Laplace : LossBase<T> {
+  using V = Vec<T>;
+  using Base = LossBase<T>;
+  using Base::Base;
+  static constexpr int kOutputs = 2;
+  static constexpr double kCost = 0.2;
+
+  struct Parameter {
+    V log;
+    ScaledExp<T> inverse;
+    static FL_INLINE Parameter fixed(double scale) {
+      // The second factor puts back what rounding the logarithm to T has lost.
+      const T log = std::log(scale);
+      return {log, ScaledExp<T>(-log), std::exp(static_cast<double>(log)) / scale};
+    }
+    V correction = 1;
+  };
+
+  static FL_INLINE Terms<T, 2> terms(V y, V location, const Parameter& b) {
+    const V residual = location - y, inverse = b.inverse.value() * b.correction;
+    const V z = b.inverse.times(abs(residual)) * b.correction;
+    const V at_kink = keep(residual != residual, kNaN);
+    return {.value = z + (b.log + kLog2),
+            .grad = {select(residual > 0, inverse, select(residual < 0, -inverse, at_kink)), 1 - z},
+            .curvature = {inverse * inverse, 1}};
+  }
+
+  FL_INLINE Terms<T, 2> operator()(V y, V location, V log_scale) const {
+    return terms(y, location, {log_scale, ScaledExp<T>(-log_scale)});
+  }
+};
+
+}  // namespace fusedloss

@@ -1,0 +1,73 @@
+// Negative binomial counts with mean m = exp(eta) and size n. With N = y + n, g(a) = a - log(1 + a)
+// and Stirling's remainder S, the saddle-point form is
+//   nll = n g(a) + y g(b) + log(N / n) / 2 + S(n) - S(N) + (log y! - y log y + y),
+//   a = (y - m) / (n + m),   b = -a n / y.
+// Every part is positive, so huge counts and the Poisson limit keep their digits.
+#pragma once
+
+#include "kernels/math/gamma.hpp"
+#include "kernels/terms.hpp"
+
+namespace fusedloss {
+
+template <class T>
+struct NegativeBinomial : CountBase<T> {
+  using V = Vec<T>;
+  using Base = CountBase<T>;
+  using Base::Base;
+  static constexpr int kOutputs = 2;
+  static constexpr double kCost = 2.0;
+  static constexpr bool kNeedsDouble = true;
+  // Within exp(+-300), ratios of m and n fit a double. Past it the loss is linear in eta and log n.
+  static constexpr double kLimit = 300;
+
+  struct Parameter {
+    V log, value;
+    Dual<T> remainder = stirling(value, log);
+    static FL_INLINE Parameter fixed(double size) { return {std::log(size), size}; }
+  };
+
+  static FL_INLINE Mask<T> needs_double(V y, V eta, V log_size) {
+    return (max(abs(eta), abs(log_size)) > 25) | (y > 1e11) | ((y > 0) & (y < 1e-11));
+  }
+
+  static FL_INLINE Terms<T, 2> terms(V y, V eta, const Parameter& size) {
+    const Mask<T> seen = y != 0;
+    V below = 0, above = 0;
+    if constexpr (!kIsFloat<T>) {
+      below = keep(seen, max(-kLimit - eta, 0)), above = max(eta - (kLimit + 50), 0);
+      eta = clamp(eta, select(seen, -kLimit, -kInf), kLimit + 50);
+    }
+    const V n = size.value, m = exp(eta), total = y + n, inverse = 1 / (n + m);
+    const V a = (y - m) * inverse, ratio = total * inverse, excess = n * a;
+    const V size_deviance = n * Log<T>(ratio, a).taken_from(a) + times_or_zero(above, n);
+
+    const V count = select(seen, y, 1), per_count = 1 / count, b = -excess * per_count;
+    const V count_deviance = y * (Log<T>(ratio * m * per_count, b).taken_from(b) + below);
+    const V growth = log1p(y / n), log_y = log(count);
+    const Dual<T> s = stirling(total, size.log + growth);
+    V factorial = count_term(count, log_y);
+    if (any(count < 1)) {
+      factorial = select(count < 1, fma(y, 1 - log_y, log_factorial_of_fraction(y)), factorial);
+    }
+    const V rest = count_deviance + fma(0.5, growth, size.remainder.value - s.value) + factorial;
+
+    const V share = 1 / total;
+    const V size_grad =
+        size_deviance + keep(seen, size.remainder.slope - fma(n, s.slope, 0.5 * y) * share);
+    // The Fisher information for the size is an infinite sum, so the squared gradient stands in.
+    return {.value = size_deviance + select(seen, rest, -excess),
+            .grad = {-excess, size_grad},
+            .curvature = {m * inverse * n, size_grad * size_grad}};
+  }
+
+  FL_INLINE Terms<T, 2> operator()(V y, V eta, V log_size) const {
+    if constexpr (kIsFloat<T>) return terms(y, eta, {log_size, exp(log_size)});
+    const V held = clamp(log_size, -kLimit, kLimit);
+    Terms<T, 2> result = terms(y, eta, {held, exp(held)});
+    result.value += keep(y != 0, max(-kLimit - log_size, 0));
+    return result;
+  }
+};
+
+}  // namespace fusedloss

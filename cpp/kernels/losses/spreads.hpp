@@ -1,0 +1,107 @@
+// The ways in which an output can stand for a Gaussian's variance. Each has
+//   exact(residual, x)     with no minimum. It never forms a variance that could leave the range.
+//   variance(x, minimum)   and its slope, with the minimum added
+//   invalid(x, minimum)    where that variance is not positive
+#pragma once
+
+#include "kernels/math/log.hpp"
+
+namespace fusedloss {
+
+template <class T>
+struct Standardised {
+  Vec<T> log_variance;
+  Vec<T> slope;      // of the log variance
+  Vec<T> z_squared;  // residual^2 / variance
+  Vec<T> pull;       // residual / variance
+  Vec<T> precision;  // 1 / variance
+};
+
+template <class T>
+FL_INLINE Standardised<T> select(Mask<T> m, const Standardised<T>& a, const Standardised<T>& b) {
+  return {select(m, a.log_variance, b.log_variance), select(m, a.slope, b.slope),
+          select(m, a.z_squared, b.z_squared), select(m, a.pull, b.pull),
+          select(m, a.precision, b.precision)};
+}
+
+template <class T>
+FL_INLINE Standardised<T> from_variance(Vec<T> residual, Dual<T> v) {
+  const Vec<T> pull = residual / v.value;
+  return {log(v.value), v.slope / v.value, residual * pull, pull, 1 / v.value};
+}
+
+template <class T>
+FL_INLINE Standardised<T> from_std(Vec<T> residual, Dual<T> s) {
+  const Vec<T> z = residual / s.value;
+  return {2 * log(abs(s.value)), 2 * s.slope / s.value, z * z, z / s.value, 1 / s.value / s.value};
+}
+
+// variance = exp(x)^kPower: the log variance or the log standard deviation.
+template <int kPower>
+struct LogSpread {
+  template <class T>
+  static FL_INLINE Standardised<T> exact(Vec<T> residual, Vec<T> x) {
+    const ScaledExp<T> inverse_std(-0.5 * kPower * x);
+    const Vec<T> z = inverse_std.times(residual);
+    return {kPower * x, kPower, z * z, inverse_std.times(z),
+            inverse_std.times(inverse_std.value())};
+  }
+  template <class T>
+  static FL_INLINE Dual<T> variance(Vec<T> x, Vec<T> minimum) {
+    const Vec<T> v = exp(kPower * x);
+    return {v + minimum, kPower * v};
+  }
+  template <class T>
+  static FL_INLINE Mask<T> invalid(Vec<T> x, Vec<T> minimum) {
+    return (x == -kInf) & (minimum == 0);
+  }
+};
+
+// variance = x^kPower: the variance or the standard deviation.
+template <int kPower>
+struct PlainSpread {
+  template <class T>
+  static FL_INLINE Standardised<T> exact(Vec<T> residual, Vec<T> x, Like<T> slope = 1) {
+    return kPower == 1 ? from_variance(residual, {x, slope}) : from_std(residual, {x, slope});
+  }
+  template <class T>
+  static FL_INLINE Dual<T> variance(Vec<T> x, Vec<T> minimum) {
+    return kPower == 1 ? Dual<T>{x + minimum, 1} : Dual<T>{fma(x, x, minimum), 2 * x};
+  }
+  template <class T>
+  static FL_INLINE Mask<T> invalid(Vec<T> x, Vec<T> minimum) {
+    return kPower == 1 ? x <= -minimum : (x == 0) & (minimum == 0);
+  }
+};
+
+// variance = softplus(x)^kPower.
+template <int kPower>
+struct SoftplusSpread : LogSpread<kPower> {
+  template <class T>
+  static FL_INLINE Standardised<T> exact(Vec<T> residual, Vec<T> x) {
+    const Dual<T> s = softplus(x);
+    const Standardised<T> usual = PlainSpread<kPower>::exact(residual, s.value, s.slope);
+    // Below -40, softplus is exp to the last bit of a double.
+    const Mask<T> tail = x < -40;
+    return any(tail) ? select(tail, LogSpread<kPower>::exact(residual, x), usual) : usual;
+  }
+  template <class T>
+  static FL_INLINE Dual<T> variance(Vec<T> x, Vec<T> minimum) {
+    const Dual<T> s = softplus(x), v = PlainSpread<kPower>::variance(s.value, minimum);
+    return {v.value, v.slope * s.slope};
+  }
+};
+
+// torch's rule: the variance is raised to the minimum, and its gradient passes straight through.
+struct ClampedSpread : PlainSpread<1> {
+  template <class T>
+  static FL_INLINE Dual<T> variance(Vec<T> x, Vec<T> minimum) {
+    return {max(x, minimum), 1};
+  }
+  template <class T>
+  static FL_INLINE Mask<T> invalid(Vec<T> x, Vec<T> minimum) {
+    return (x < 0) | (max(x, minimum) == 0);
+  }
+};
+
+}  // namespace fusedloss

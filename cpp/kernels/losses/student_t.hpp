@@ -1,0 +1,56 @@
+// Student's t with scale s and v degrees of freedom. With t = ((location - y) / s)^2 / v,
+//   nll = log s + log(2 pi) / 2 + H(v) + (v + 1) log(1 + t) / 2,
+// where H is the half-step of lgamma, which vanishes in the Gaussian limit.
+#pragma once
+
+#include "kernels/math/gamma.hpp"
+#include "kernels/terms.hpp"
+
+namespace fusedloss {
+
+template <class T>
+struct StudentT : LossBase<T> {
+  using V = Vec<T>;
+  using Base = LossBase<T>;
+  using Base::Base;
+  static constexpr int kOutputs = 3;
+  static constexpr double kCost = 1.2;
+  static constexpr bool kNeedsDouble = true;
+
+  struct Parameter {
+    V log, value;
+    Dual<T> h = half_step(value, log);
+    static FL_INLINE Parameter fixed(double df) { return {std::log(df), df}; }
+  };
+
+  // Past this, the square of t / (1 + t) underflows in float.
+  static FL_INLINE Mask<T> needs_double(V, V, V, V log_df) { return abs(log_df) > 25; }
+
+  static FL_INLINE Terms<T, 3> terms(V y, V location, V log_scale, const Parameter& df) {
+    const V v = df.value, residual = location - y;
+    const ScaledExp<T> inverse_scale(-log_scale);
+    const V z = inverse_scale.times(residual), inverse = 1 / fma(z, z, v);
+    // share = t / (1 + t), and excess = log(1 + t) - share, which is second order in t.
+    V share = z * z * inverse, rest = v * inverse;
+    V excess = Log<T>(rest, -share).taken_from(-share);
+    V pull = inverse_scale.times(z * inverse);
+    // An outlier so far out that z^2 may overflow is handled in logarithms.
+    if (const Mask<T> far = z * z > 1e20 * v; any(far)) {
+      excess = select(far, 2 * (log(abs(residual)) - log_scale) - df.log - 1, excess);
+      share = select(far, 1, share), pull = select(far, 1 / residual, pull);
+    }
+    const V w = 1 / (1 + v), kurtosis = 1 / (3 + v);
+    return {.value = fma(fma(0.5, v, 0.5), excess + share, log_scale + (kHalfLog2Pi + df.h.value)),
+            .grad = {(v + 1) * pull, fma(-v, share, rest),
+                     fma(0.5, fma(v, excess, -share), df.h.slope)},
+            .curvature = {inverse_scale.times(inverse_scale.times((v + 1) * kurtosis)),
+                          2 * v * kurtosis, w * w * rational<DfInformationFit>(w)}};
+  }
+
+  FL_INLINE Terms<T, 3> operator()(V y, V location, V log_scale, V log_df) const {
+    // exp(600) degrees of freedom are Gaussian to the last bit.
+    return terms(y, location, log_scale, {min(log_df, 600), exp(clamp(log_df, -600, 600))});
+  }
+};
+
+}  // namespace fusedloss

@@ -1,0 +1,82 @@
+// The exponential and its relatives. docs/accuracy.md has the range and error bound of each.
+#pragma once
+
+#include "kernels/math/rational.hpp"
+
+namespace fusedloss {
+
+// x = power log 2 + f with |f| <= log(2) / 2, and exp(f) = 1 + f + f^2 curve.
+template <class T>
+struct ExpReduction {
+  Vec<T> power, f, curve;
+
+  FL_INLINE explicit ExpReduction(Vec<T> x) {
+    power = fma(x, 1 / kLog2, isa::kRounder<T>) - isa::kRounder<T>;
+    f = fma(power, -kLog2Low<T>, fma(power, -kLog2High<T>, x));
+    curve = rational<ExpFit>(f);
+  }
+  FL_INLINE Vec<T> mantissa() const { return fma(fma(curve, f, 1), f, 1); }
+};
+
+// For x <= 0 only. Subnormal results may be 0, and exp(-inf) is exactly 0.
+template <class T>
+FL_INLINE Vec<T> exp_nonpositive(Vec<T> x) {
+  const ExpReduction<T> r(max(x, isa::kVanishingPower<T> * kLog2));
+  return isa::scale_once<T>(r.mantissa().raw, r.power.raw);
+}
+
+// exp(x) with its power of two kept apart, so that a product with it is right even where
+// exp(x) alone would overflow or vanish.
+template <class T>
+class ScaledExp {
+ public:
+  // The widest argument that two exact scalings can reach.
+  static constexpr double kLimit = (2 * isa::kBias<T> - 4) * kLog2;
+
+  FL_INLINE explicit ScaledExp(Vec<T> x) : r_(clamp(x, -kLimit, kLimit)) {}
+  FL_INLINE Vec<T> value() const { return scaled(r_.mantissa()); }
+  FL_INLINE Vec<T> times(Vec<T> factor) const { return scaled(factor * r_.mantissa()); }
+
+  FL_INLINE Vec<T> minus_one() const {
+    // Past 2^60 the one is lost in rounding, and 2^power alone may overflow.
+    const Vec<T> two_to_power = scaled(1);
+    return select(r_.power > 60, value(), fma(two_to_power, r_.f + tail(), two_to_power - 1));
+  }
+
+  // exp(x) - 1 - x, given x again.
+  FL_INLINE Vec<T> remainder(Vec<T> x) const {
+    return select(r_.power == 0, tail(), minus_one() - min(x, kLimit));
+  }
+
+ private:
+  FL_INLINE Vec<T> tail() const { return r_.f * r_.f * r_.curve; }
+  FL_INLINE Vec<T> scaled(Vec<T> x) const { return isa::scale_twice<T>(x.raw, r_.power.raw); }
+  ExpReduction<T> r_;
+};
+
+template <class T>
+FL_INLINE Vec<T> exp(Vec<T> x) {
+  return ScaledExp<T>(x).value();
+}
+
+template <class T>
+FL_INLINE Vec<T> expm1(Vec<T> x) {
+  return ScaledExp<T>(x).minus_one();
+}
+
+// A function's value and derivative.
+template <class T>
+struct Dual {
+  Vec<T> value, slope;
+};
+
+// With e = exp(-2 |x|): tanh |x| = (1 - e) / (1 + e), and the slope 4 e / (1 + e)^2 keeps its
+// digits where 1 - tanh^2 would not.
+template <class T>
+FL_INLINE Dual<T> tanh(Vec<T> x) {
+  const ScaledExp<T> e(-2 * abs(x));
+  const Vec<T> inverse = 1 / (1 + e.value()), minus = e.minus_one() * inverse;
+  return {select(x < 0, minus, -minus), 4 * e.value() * inverse * inverse};
+}
+
+}  // namespace fusedloss

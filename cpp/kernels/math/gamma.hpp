@@ -1,0 +1,77 @@
+// The gamma function, in the pieces that likelihoods need. Stirling's approximation takes out
+// the terms that would cancel, and leaves the small remainder
+//   S(x) = lgamma(x) - (x - 1/2) log x + x - log(2 pi) / 2.
+#pragma once
+
+#include "kernels/math/log.hpp"
+
+namespace fusedloss {
+
+// lgamma(1 + x) on [0, 1], with a small relative error at both of its zeros.
+template <class T>
+FL_INLINE Vec<T> log_factorial_of_fraction(Vec<T> x) {
+  return x * (x - 1) * rational<LogFactorialFit>(x);
+}
+
+// S(x) and its derivative with respect to log x, for x >= 1.
+template <class T>
+FL_INLINE Dual<T> stirling(Vec<T> x) {
+  const Vec<T> u = 1 / x;
+  return {u * rational<StirlingFit>(u), -u * rational<StirlingSlopeFit>(u)};
+}
+
+// The same for any x >= 0, through S(x) = S(x + 1) + (x + 1/2) log(1 + 1/x) - 1. The caller's
+// log x keeps it right where x has underflowed.
+template <class T>
+FL_INLINE Dual<T> stirling(Vec<T> x, Vec<T> log_x) {
+  const Mask<T> small = x < 1;
+  const Dual<T> s = stirling(x + keep(small, 1));
+  if (!any(small)) return s;
+  const Vec<T> step = log1p(x) - log_x;
+  return {select(small, s.value + fma(x + 0.5, step, -1), s.value),
+          select(small, fma(x, step, (fma(x, s.slope, -0.5) - x) / (1 + x)), s.slope)};
+}
+
+// log y! - y log y + y for y >= 1: what a count adds to a deviance.
+template <class T>
+FL_INLINE Vec<T> count_term(Vec<T> y, Vec<T> log_y) {
+  return fma(0.5, log_y, kHalfLog2Pi) + stirling(y).value;
+}
+
+// H(v) = lgamma(v / 2) - lgamma((v + 1) / 2) + log(v / 2) / 2, which falls like 1 / (4 v), and
+// its derivative with respect to log v. Both are fitted as differences.
+template <class T>
+FL_INLINE Dual<T> half_step(Vec<T> v, Vec<T> log_v) {
+  const Vec<T> w = 1 / (1 + v), log_share = select(v < 1e-20, log_v, Log<T>(v * w, -w).value());
+  return {fma(w, rational<HalfStepFit>(w), -0.5 * log_share), -w * rational<HalfStepSlopeFit>(w)};
+}
+
+constexpr double kPi = 3.141592653589793;
+
+// log |Gamma(x)| for any x.
+template <class T>
+FL_INLINE Vec<T> lgamma(Vec<T> signed_x) {
+  const Vec<T> x = abs(signed_x);
+  // Below 3 Stirling's terms cancel, so step to [1, 2] instead.
+  const Vec<T> whole = keep(x >= 1, 1) + keep(x >= 2, 1);
+  const Vec<T> log_x = log(select((x >= 2) & (x < 3), x - 1, x));
+  Vec<T> result = fma(x - 0.5, log_x - 1, kHalfLog2Pi - 0.5) + stirling(x).value;
+  if (any(x < 3)) {
+    const Vec<T> stepped = keep(x >= 2, log_x) - keep(x < 1, log_x);
+    result = select(x < 3, log_factorial_of_fraction(x - whole) + stepped, result);
+  }
+  if (!any(signed_x < 0)) return result;
+  const Vec<T> reflected = -log(abs(sin(kPi * (x - rint(x)))) / kPi) - log(x) - result;
+  return select(signed_x < 0, select(x == kInf, kInf, reflected), result);
+}
+
+template <class T>
+FL_INLINE Vec<T> digamma(Vec<T> signed_x) {
+  const Vec<T> x = abs(signed_x), log_x = log(x);
+  const Vec<T> result = select(x == 0, -kInf, log_x + (stirling(x, log_x).slope - 0.5) / x);
+  if (!any(signed_x < 0)) return result;
+  const Vec<T> angle = kPi * (x - rint(x));
+  return select(signed_x < 0, result + 1 / x + kPi * cos(angle) / sin(angle), result);
+}
+
+}  // namespace fusedloss
