@@ -1,0 +1,65 @@
+"""`scipy.special`'s softmax functions, on the kernels of cross-entropy."""
+
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fusedloss._arrays import Array, as_array
+from fusedloss._fusedloss import Kernel
+from fusedloss._options import integer
+
+Axis: TypeAlias = int | tuple[int, ...] | None
+_UNSET: Any = object()
+
+
+@cache
+def _kernel(name: str, logarithm: bool, axis: int) -> Kernel:
+    return Kernel(name, name, ["a"], [logarithm], axis)
+
+
+def _axes(a: Array, axis: Axis) -> tuple[int, ...]:
+    if axis is _UNSET and a.ndim > 1:
+        raise TypeError(f"axis is required, because a has shape {a.shape}; None means all axes")
+    if axis is _UNSET or axis is None:
+        return tuple(range(a.ndim))
+    return tuple(integer("axis", item) for item in (axis if isinstance(axis, tuple) else [axis]))
+
+
+def _as_rows(a: Array, axes: tuple[int, ...]) -> tuple[Array, tuple[int, ...]]:
+    """`a` with these axes joined into its last, and its shape before they were joined."""
+    moved = np.moveaxis(a, axes, range(-len(axes), 0))
+    kept = a.ndim - len(axes)
+    return moved.reshape(*moved.shape[:kept], int(np.prod(moved.shape[kept:]))), moved.shape
+
+
+def _normalise(a: ArrayLike, axis: Axis, logarithm: bool) -> Array:
+    if type(axis) is int and type(a) is np.ndarray:
+        kernel = _kernel("softmax", logarithm, axis)
+        return kernel.value_and_grad(a, None, None, "sum", None, None, None, 0)[1]  # type: ignore[no-any-return]
+    a = as_array(a, "a")
+    axes = _axes(a, axis)
+    rows, shape = _as_rows(a, axes)
+    return np.moveaxis(_normalise(rows, -1, logarithm).reshape(shape), range(-len(axes), 0), axes)
+
+
+def softmax(a: ArrayLike, axis: Axis = _UNSET) -> Array:
+    """`exp(a)`, scaled to sum to 1 along `axis`, which only 1-D input may leave out."""
+    return _normalise(a, axis, False)
+
+
+def log_softmax(a: ArrayLike, axis: Axis = _UNSET) -> Array:
+    """The logarithm of `softmax(a, axis)`, accurate where that is tiny or nearly 1."""
+    return _normalise(a, axis, True)
+
+
+def logsumexp(a: ArrayLike, axis: Axis = _UNSET, keepdims: bool = False) -> Any:
+    """`log(sum(exp(a)))` along `axis`, which only 1-D input may leave out."""
+    if type(axis) is int and type(a) is np.ndarray:
+        result = _kernel("logsumexp", False, axis).value(a, None, None, "none", None, 0)
+        return np.expand_dims(result, axis) if keepdims else result[()]
+    a = as_array(a, "a")
+    axes = _axes(a, axis)
+    result = logsumexp(_as_rows(a, axes)[0], -1)
+    return np.expand_dims(result, axes) if keepdims else result

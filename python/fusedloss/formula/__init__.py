@@ -1,0 +1,1 @@
+"""Losses from plain NumPy functions: traced, differentiated and run as a register program."""

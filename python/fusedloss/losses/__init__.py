@@ -1,0 +1,1 @@
+"""One file for each distribution: its options, parameters and mode."""

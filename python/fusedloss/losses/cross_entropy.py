@@ -1,0 +1,139 @@
+"""The categorical distribution."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fusedloss._arrays import Array, as_array, as_floats, stand_in
+from fusedloss._constants import EPSILON, weights_for
+from fusedloss._loss import Loss, Outputs, option
+from fusedloss._options import fraction, integer, number, optional_positive, positive
+from fusedloss._softmax import softmax
+
+
+def _class_weight(name: str, value: Any) -> tuple[float, ...] | None:
+    if value is None:
+        return None
+    if hasattr(value, "keys") or isinstance(value, set):
+        raise TypeError(
+            f"{name} must be a sequence in class order, not a {type(value).__name__}, whose order "
+            f"may be another; pass [{name}[k] for k in range(classes)]"
+        )
+    weights = as_array(value, name).astype(np.float64)
+    if weights.ndim != 1 or not weights.size:
+        raise ValueError(
+            f"{name} must have one number for each class, but has shape {weights.shape}"
+        )
+    for k in np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))[:1]:
+        raise ValueError(f"{name} must be finite and not negative, but {name}[{k}] is {weights[k]}")
+    return tuple(weights.tolist())
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Categorical(Loss):
+    """The options of cross-entropy, whether the logits are given or come from a linear layer."""
+
+    class_weight: ArrayLike | None = option(None, _class_weight)
+    ignore_index: int = option(-100, integer)
+    label_smoothing: float = option(0.0, fraction)
+    temperature: float = option(1.0, positive)
+    softcap: float | None = option(None, optional_positive)
+    z_loss: float = option(0.0, number)
+    _classifies = True
+
+    def _kernel_spec(self) -> dict[str, Any]:
+        return {
+            "options": [self.label_smoothing, self.temperature, self.softcap or 0, self.z_loss],
+            "ignore_index": self.ignore_index,
+            "class_weight": self.class_weight,
+        }
+
+    def _probabilities(self, logits: Array, axis: int) -> Array:
+        if self.softcap is not None:
+            capped = self.softcap * np.tanh(logits / (self.temperature * self.softcap))
+            logits = np.where(logits == -np.inf, logits, capped)
+        elif self.temperature != 1:
+            logits = (logits - logits.max(axis, keepdims=True)) / self.temperature
+        return softmax(logits, axis)
+
+    def distribution(self, outputs: Outputs) -> Any:
+        """One draw from `scipy.stats.multinomial`, with the classes on the last axis."""
+        from scipy import stats
+
+        p = np.moveaxis(
+            self.parameters(outputs)["probabilities"], self._row_axis(0) or 0, -1
+        ).astype(np.float64)
+        return stats.multinomial(1, p / p.sum(-1, keepdims=True))
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class CrossEntropy(Categorical):
+    """Softmax cross-entropy of logits with the classes along `axis`.
+
+    The target is class indices, or probabilities if it is floating-point with the logits' shape.
+    Rows labelled `ignore_index` and logits of -inf are masked. `label_smoothing` moves that share
+    of the target evenly onto the unmasked classes, and `class_weight` then scales each class's
+    term. Logits are divided by `temperature`, then mapped to `softcap * tanh(x / softcap)`.
+    `z_loss` adds that multiple of the squared log-sum-exp.
+    """
+
+    axis: int = option(-1, integer)
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        """What the model predicts."""
+        return ("logits",)
+
+    def _kernel_spec(self) -> dict[str, Any]:
+        return {"name": "cross_entropy", "axis": self.axis, **super()._kernel_spec()}
+
+    def _row_axis(self, member: int) -> int:
+        return self.axis
+
+    def mode(self, outputs: Outputs) -> Any:
+        """The likeliest class; on a tie, the lowest."""
+        return as_array(outputs, "outputs").argmax(self.axis)
+
+    def parameters(self, outputs: Outputs) -> dict[str, Array]:
+        """The classes' `probabilities`."""
+        return {"probabilities": self._probabilities(as_floats(outputs, "outputs"), self.axis)}
+
+    def initial_outputs(self, target: ArrayLike, sample_weight: ArrayLike | None = None) -> Array:
+        """The constant logits with the least loss.
+
+        A floating-point target with two or more axes is read as probabilities. Labels imply as
+        many classes as `class_weight` has, or else as the highest label needs.
+        """
+        counts = self._class_counts(as_array(target, "target"), sample_weight)
+        counts = (1 - self.label_smoothing) * counts + self.label_smoothing * counts.mean()
+        counts *= 1 if self.class_weight is None else np.asarray(self.class_weight)
+        if not counts.any():
+            raise ValueError("there is no sample with a weight above zero to fit")
+        logits: Array = np.log(np.maximum(counts / counts.sum(), EPSILON))
+        if self.softcap is not None:
+            if logits.min() <= -self.softcap:
+                logits -= max((logits.min() + logits.max()) / 2, logits.max() - self.softcap)
+            logits = self.softcap * np.arctanh(np.clip(logits / self.softcap, -1 + 1e-9, 1 - 1e-9))
+        return logits * self.temperature
+
+    def _class_counts(self, target: Array, sample_weight: ArrayLike | None) -> Any:
+        if target.dtype.kind not in "biu" and target.ndim > 1 and target.shape[self.axis] > 1:
+            self(stand_in(target.shape), target, sample_weight=sample_weight)  # checks both
+            rows = np.moveaxis(target, self.axis, -1)
+            weights = weights_for(rows.shape[:-1], sample_weight)
+            return weights[weights > 0] @ rows[weights > 0].astype(np.float64)
+        classes = 2**53 if self.class_weight is None else np.size(self.class_weight)
+        checker = CrossEntropy(ignore_index=self.ignore_index)._kernel
+        checker.weigh(
+            stand_in((*target.shape, min(classes, 2**60 // max(target.size, 1)))),
+            target,
+            sample_weight,
+        )
+        weights = weights_for(target.shape, sample_weight)
+        counted = (weights > 0) & (target.astype(np.float64) != self.ignore_index)
+        least = 2 if self.class_weight is None else classes
+        return np.bincount(target[counted].astype(np.intp), weights[counted], least).astype(
+            np.float64
+        )

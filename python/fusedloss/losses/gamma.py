@@ -1,0 +1,34 @@
+"""The gamma distribution."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fusedloss._arrays import Array
+from fusedloss._constants import Sample
+from fusedloss._elementwise import ElementwiseLoss
+from fusedloss._loss import option
+from fusedloss._options import optional_positive
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class GammaNLL(ElementwiseLoss):
+    """Positive amounts with a predicted log mean and log shape. A number for `shape` fixes it."""
+
+    shape: float | None = option(None, optional_positive)
+    _name = "gamma"
+    _outputs = ("log_mean", "log_shape")
+    _fixed_by = "shape"
+
+    def _parameters(self, *outputs: Array) -> dict[str, Array]:
+        return {"mean": np.exp(outputs[0]), "shape": self._last_parameter(outputs)}
+
+    def _mode(self, *outputs: Array) -> Any:
+        return np.exp(outputs[0]) * (1 - 1 / np.maximum(self._last_parameter(outputs), 1))
+
+    def _distribution(self, stats: Any, p: dict[str, Array]) -> Any:
+        return stats.gamma(p["shape"], scale=p["mean"] / p["shape"])
+
+    def _initial(self, sample: Sample) -> list[float]:
+        return self._refined(sample, [sample.log_mean(), 2 * np.log(sample.mean() / sample.std())])

@@ -1,0 +1,34 @@
+"""The Laplace distribution."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fusedloss._arrays import Array
+from fusedloss._constants import Sample
+from fusedloss._elementwise import ElementwiseLoss
+from fusedloss._loss import option
+from fusedloss._options import optional_positive
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class LaplaceNLL(ElementwiseLoss):
+    """The absolute error over a predicted scale. A number for `scale` fixes it."""
+
+    scale: float | None = option(None, optional_positive)
+    _name = "laplace"
+    _outputs = ("location", "log_scale")
+    _fixed_by = "scale"
+
+    def _parameters(self, *outputs: Array) -> dict[str, Array]:
+        location = outputs[0].copy()
+        return {"mean": location, "location": location, "scale": self._last_parameter(outputs)}
+
+    def _distribution(self, stats: Any, p: dict[str, Array]) -> Any:
+        return stats.laplace(p["location"], p["scale"])
+
+    def _initial(self, sample: Sample) -> list[float]:
+        median = sample.median()
+        scale = sample.or_least_spread(sample.mean(np.abs(sample.y - median)))
+        return [median, np.log(scale)][: len(self.output_names)]

@@ -1,0 +1,37 @@
+"""The negative binomial distribution."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fusedloss._arrays import Array
+from fusedloss._constants import Sample
+from fusedloss._elementwise import ElementwiseLoss
+from fusedloss._loss import option
+from fusedloss._options import optional_positive
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class NegativeBinomialNLL(ElementwiseLoss):
+    """Counts with variance mean + mean^2 / size. A number for `size` fixes it."""
+
+    size: float | None = option(None, optional_positive)
+    _name = "negative_binomial"
+    _outputs = ("log_mean", "log_size")
+    _fixed_by = "size"
+
+    def _parameters(self, *outputs: Array) -> dict[str, Array]:
+        return {"mean": np.exp(outputs[0]), "size": self._last_parameter(outputs)}
+
+    def _mode(self, *outputs: Array) -> Any:
+        return np.floor(np.exp(outputs[0]) * (1 - 1 / np.maximum(self._last_parameter(outputs), 1)))
+
+    def _distribution(self, stats: Any, p: dict[str, Array]) -> Any:
+        # SciPy takes a probability, which rounds to 1 near the Poisson limit and loses the mean.
+        # This size is as near to that limit as the probability can say.
+        size = np.minimum(p["size"], 1e8 * np.maximum(p["mean"], 1))
+        return stats.nbinom(size, size / (size + p["mean"]))
+
+    def _initial(self, sample: Sample) -> list[float]:
+        return self._refined(sample, [sample.log_mean(), 0.0])

@@ -1,0 +1,30 @@
+"""The Poisson distribution."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fusedloss._arrays import Array
+from fusedloss._constants import Sample
+from fusedloss._elementwise import ElementwiseLoss
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class PoissonNLL(ElementwiseLoss):
+    """Counts with a predicted log mean. A count may be any number that is not negative."""
+
+    _name = "poisson"
+    _outputs = ("log_mean",)
+
+    def _parameters(self, *outputs: Array) -> dict[str, Array]:
+        return {"mean": np.exp(outputs[0])}
+
+    def _mode(self, *outputs: Array) -> Any:
+        return np.floor(np.exp(outputs[0]))
+
+    def _distribution(self, stats: Any, p: dict[str, Array]) -> Any:
+        return stats.poisson(p["mean"])
+
+    def _initial(self, sample: Sample) -> list[float]:
+        return [sample.log_mean()]

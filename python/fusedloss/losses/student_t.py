@@ -1,0 +1,43 @@
+"""Student's t distribution."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fusedloss._arrays import Array
+from fusedloss._constants import Sample
+from fusedloss._elementwise import ElementwiseLoss
+from fusedloss._loss import option
+from fusedloss._options import optional_positive
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class StudentTNLL(ElementwiseLoss):
+    """Heavy tails, with predicted location, scale and degrees of freedom.
+
+    A number for `df` fixes the degrees of freedom. `parameters` gives the location as the mean
+    even at one degree of freedom or fewer, where the distribution has none.
+    """
+
+    df: float | None = option(None, optional_positive)
+    _name = "student_t"
+    _outputs = ("location", "log_scale", "log_df")
+    _fixed_by = "df"
+
+    def _parameters(self, *outputs: Array) -> dict[str, Array]:
+        location, scale = outputs[0].copy(), np.exp(outputs[1])
+        return {
+            "mean": location,
+            "location": location,
+            "scale": scale,
+            "df": self._last_parameter(outputs),
+        }
+
+    def _distribution(self, stats: Any, p: dict[str, Array]) -> Any:
+        return stats.t(p["df"], p["location"], p["scale"])
+
+    def _initial(self, sample: Sample) -> list[float]:
+        median = sample.median()
+        scale = sample.median(np.abs(sample.y - median)) or sample.std()
+        return self._refined(sample, [median, np.log(scale), np.log(4)])

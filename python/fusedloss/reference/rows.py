@@ -1,0 +1,82 @@
+"""The losses whose samples are rows, and the softmax that they rest on."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusedloss.reference.densities import times
+
+
+class Terms(NamedTuple):
+    losses: Any  # of each sample
+    weights: Any  # what each sample adds to the mean's denominator, before its sample weight
+    grads: Callable[[Any], list[Any]]  # from a factor for each sample to each output's gradient
+
+
+def logsumexp(a: Any, axis: int = -1, keepdims: bool = False) -> Any:
+    return np.logaddexp.reduce(np.asarray(a, np.float64), axis, keepdims=keepdims)
+
+
+def log_softmax(a: Any, axis: int = -1) -> Any:
+    shifted = np.asarray(a, np.float64)
+    shifted = shifted - shifted.max(axis, keepdims=True)
+    return shifted - logsumexp(shifted, axis, keepdims=True)
+
+
+def softmax(a: Any, axis: int = -1) -> Any:
+    return np.exp(log_softmax(a, axis))
+
+
+def CrossEntropy(loss: Any, target: Any, logits: Any) -> Terms:
+    axis = getattr(loss, "axis", -1)
+    x = np.moveaxis(logits, axis, -1) / loss.temperature
+    if target.shape == logits.shape and target.dtype.kind not in "biu":
+        q, counts = np.moveaxis(target, axis, -1).astype(np.float64), np.ones(x.shape[:-1])
+    else:
+        labels = target.reshape(x.shape[:-1]).astype(np.float64)
+        q, counts = labels[..., None] == np.arange(x.shape[-1]), 1.0 * (labels != loss.ignore_index)
+
+    unmasked, slope = x != -np.inf, 1 / loss.temperature
+    if loss.softcap:
+        slope = slope / np.cosh(x / loss.softcap) ** 2
+        x = np.where(unmasked, loss.softcap * np.tanh(x / loss.softcap), x)
+
+    c = np.asarray(1.0 if loss.class_weight is None else loss.class_weight)
+    w = np.ones(counts.shape) if loss.class_weight is None else (c * q).sum(-1)
+    uniform = q.sum(-1, keepdims=True) * unmasked / np.maximum(unmasked.sum(-1, keepdims=True), 1)
+    t = c * ((1 - loss.label_smoothing) * q + loss.label_smoothing * uniform)
+
+    log_p = np.where(unmasked, log_softmax(x), -np.inf)
+    z = times(loss.z_loss * w, logsumexp(x))
+    losses = times(z, logsumexp(x)) - times(t, log_p).sum(-1)
+    grad = times(times(np.exp(log_p), (t.sum(-1) + 2 * z)[..., None]) - t, slope)
+    return Terms(
+        times(counts, losses),
+        times(counts, w),
+        lambda factor: [np.moveaxis(times((factor * counts)[..., None], grad), -1, axis)],
+    )
+
+
+def LinearCrossEntropy(loss: Any, target: Any, hidden: Any, weight: Any, bias: Any = 0) -> Terms:
+    terms = CrossEntropy(loss, target, hidden @ weight.T + bias)
+
+    def grads(factor: Any) -> list[Any]:
+        g = terms.grads(factor)[0].reshape(-1, len(weight))
+        rows = times(1.0 * g.any(-1, keepdims=True), hidden.reshape(len(g), weight.shape[1]))
+        return [(g @ weight).reshape(hidden.shape), g.T @ rows, g.sum(0)]
+
+    return terms._replace(grads=grads)
+
+
+def GaussianMixtureNLL(loss: Any, target: Any, logits: Any, means: Any, log_stds: Any) -> Terms:
+    y = target.reshape(*means.shape[:-1], 1).astype(np.float64)
+    z = (means - y) / np.exp(log_stds)
+    joint = log_softmax(logits) - log_stds - (np.log(2 * np.pi) + z**2) / 2
+    posterior = softmax(joint)
+    grads = softmax(logits) - posterior, posterior * z / np.exp(log_stds), posterior * (1 - z**2)
+    return Terms(
+        -logsumexp(joint),
+        np.ones(y.shape[:-1]),
+        lambda factor: [times(factor[..., None], g) for g in grads],
+    )
