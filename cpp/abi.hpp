@@ -68,7 +68,7 @@ struct Job {
   bool in_double;
   bool probabilities;  // the target has a row for each sample
   bool packed;         // the outputs are the columns of one array, and so are the gradients
-  double divisor;      // of the gradient; 0: the sum of the weights
+  double divisor;      // of the value and the gradient; 0: the sum of the weights
   int output_count;
   Index samples, columns, classes;  // classes differs from columns in linear cross-entropy only
   Shape shape;

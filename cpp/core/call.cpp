@@ -74,11 +74,11 @@ py::object Call::make_grads(py::handle wrt, py::handle out) {
   unsigned wanted = wrt.is_none() ? ~0u : 0;
   if (!wrt.is_none()) {
     const std::string rule = "wrt must be a tuple of positions in the tuple of outputs, but it is ";
-    if (job_.packed) throw py::value_error("wrt needs the outputs as a tuple, not as one array");
     if (!py::isinstance<py::iterable>(wrt)) throw py::type_error(rule + std::string(py::repr(wrt)));
     for (const py::handle item : wrt) {
       const Index p = PyIndex_Check(item.ptr()) ? PyNumber_AsSsize_t(item.ptr(), nullptr) : -1;
       if (p < 0 || p >= members_) throw py::value_error(rule + std::string(py::repr(wrt)));
+      if (job_.packed) throw py::value_error("wrt needs the outputs as a tuple, not as one array");
       wanted |= 1u << p;
     }
     if (wanted == 0 && job_.want == Want::kGrad) job_.want = Want::kValue;
@@ -125,7 +125,6 @@ void Call::check_overlap(const Array& result, int member, Name name, bool may_re
   }
 }
 
-// NumPy's promotion of the outputs and a regression target, from float32 up.
 bool Call::promotes_to_double() const {
   bool any_strong = false, wide = false;
   for (int p = 0; p < members_; ++p) {
@@ -165,7 +164,7 @@ void Call::describe_members(View* views, const Array* arrays) {
   }
 }
 
-Totals Call::run(int torch_threads) {
+Totals Call::run(int threads) {
   const bool wide = promotes_to_double();
   job_.in_double = wide || kernel_.in_double || beyond_float(job_.divisor);
   for (const Array* array : {&outputs_[0], &outputs_[1], &outputs_[2], &target_}) {
@@ -196,15 +195,13 @@ Totals Call::run(int torch_threads) {
     }
     return {0, 0, {Argument::kNone, 0, 0}};
   }
-  const Totals totals = execute(entry_, job_, torch_threads);
+  const Totals totals = execute(entry_, job_, threads);
   if (totals.fault.argument != Argument::kNone) raise(totals.fault);
   return totals;
 }
 
 py::object Call::value(const Totals& totals) const {
-  if (reduction_ == Reduction::kNone) return values_.object;
-  const double divisor = job_.divisor != 0 ? job_.divisor : totals.weight;
-  return py::float_(divisor > 0 ? totals.value / divisor : 0.0);
+  return reduction_ == Reduction::kNone ? values_.object : py::float_(totals.value);
 }
 
 void Call::raise(const Fault& fault) const {

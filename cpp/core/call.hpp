@@ -15,8 +15,11 @@ class Call {
   // Returns the gradient, or the curvature, in the structure of the outputs. run() fills it.
   py::object make_grads(py::handle wrt, py::handle out);
   py::object make_curvatures(py::handle out);
-  Totals run(int torch_threads);
+  Totals run(int threads);
   py::object value(const Totals& totals) const;
+  py::tuple sample_shape() const { return samples_.shape(); }
+  // NumPy's promotion of the outputs and a regression target, from float32 up.
+  bool promotes_to_double() const;
 
  private:
   // shapes.cpp
@@ -35,7 +38,6 @@ class Call {
   void check_overlap(const Array& result, int member, Name name, bool may_replace) const;
   void describe(View& view, const Array& array, int column_axis = -1);
   void describe_members(View* views, const Array* arrays);
-  bool promotes_to_double() const;
   [[noreturn]] void raise(const Fault& fault) const;
 
   const Kernel& kernel_;

@@ -35,8 +35,7 @@ void take_gil(PyThreadState* state) {
 
 class Execution : public Runtime {
  public:
-  Execution(bool release_gil, int torch_threads)
-      : Runtime{parallel_for, interrupted}, torch_threads_(torch_threads) {
+  Execution(bool release_gil, int threads) : Runtime{parallel_for, interrupted}, threads_(threads) {
     if (!release_gil) return;
     caller_ = std::this_thread::get_id();
     next_poll_ = std::chrono::steady_clock::now() + kPollPeriod;
@@ -78,12 +77,12 @@ class Execution : public Runtime {
 
   static void parallel_for(Runtime* runtime, Index count, double nanoseconds,
                            void (*task)(void*, Index), void* context) {
-    const int torch_threads = static_cast<Execution*>(runtime)->torch_threads_;
+    const int threads = static_cast<Execution*>(runtime)->threads_;
     const double most = std::max(1.0, 2 * nanoseconds / kWorthSharing);
-    Tasks tasks(count, std::min<double>(torch_threads > 0 ? torch_threads : thread_count(), most));
+    Tasks tasks(count, std::min<double>(threads > 0 ? threads : thread_count(), most));
     tasks.listener = nanoseconds > 1e6 ? runtime : nullptr, tasks.task = task,
     tasks.context = context;
-    if (tasks.threads() > 1 && (torch_threads == 0 || !torch_launcher))
+    if (tasks.threads() > 1 && (threads == 0 || !torch_launcher))
       return run_on_pool(tasks, nanoseconds);
     if (tasks.threads() > 1) {
       // torch splits its range statically, so each of its items claims chunks.
@@ -95,7 +94,7 @@ class Execution : public Runtime {
     tasks.work(0);
   }
 
-  const int torch_threads_;
+  const int threads_;
   PyThreadState* state_ = nullptr;
   std::thread::id caller_;
   std::chrono::steady_clock::time_point next_poll_;
@@ -104,12 +103,12 @@ class Execution : public Runtime {
 
 }  // namespace
 
-Totals execute(const KernelEntry& kernel, const Job& job, int torch_threads) {
+Totals execute(const KernelEntry& kernel, const Job& job, int threads) {
   // A call of a few microseconds keeps the GIL: getting it back could take milliseconds.
   const bool brief =
       kernel.family != Family::kLinear && job.samples * std::max<Index>(job.columns, 1) <= 4096;
   Totals totals;
-  Execution execution(!brief, torch_threads);
+  Execution execution(!brief, threads);
   const Status status = kernel.run(job, execution, totals);
   execution.finish();
   if (PyErr_Occurred()) throw pybind11::error_already_set();

@@ -5,8 +5,8 @@
 
 namespace fusedloss {
 
-// With torch_threads > 0, the job runs on that many of torch's threads.
-Totals execute(const KernelEntry& kernel, const Job& job, int torch_threads);
+// With threads > 0, the job runs on at most that many, and on torch's if it has lent them.
+Totals execute(const KernelEntry& kernel, const Job& job, int threads);
 
 // The address of torch_parallel_for, from torch's stable C interface.
 void set_torch_launcher(std::uintptr_t address);

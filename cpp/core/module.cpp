@@ -55,19 +55,19 @@ std::unique_ptr<Kernel> make_kernel(const std::string& name, std::string title,
 }
 
 py::object value(const Kernel& kernel, py::handle outputs, py::handle target, py::handle weight,
-                 py::handle reduction, py::handle normalizer, int torch_threads) {
+                 py::handle reduction, py::handle normalizer, int threads) {
   Call call(kernel, Want::kValue, outputs, target, weight);
   call.reduce(reduction, normalizer);
-  return call.value(call.run(torch_threads));
+  return call.value(call.run(threads));
 }
 
 py::tuple value_and_grad(const Kernel& kernel, py::handle outputs, py::handle target,
                          py::handle weight, py::handle reduction, py::handle normalizer,
-                         py::handle wrt, py::handle out, int torch_threads) {
+                         py::handle wrt, py::handle out, int threads) {
   Call call(kernel, Want::kGrad, outputs, target, weight);
   call.reduce(reduction, normalizer);
   py::object grad = call.make_grads(wrt, out);
-  return py::make_tuple(call.value(call.run(torch_threads)), std::move(grad));
+  return py::make_tuple(call.value(call.run(threads)), std::move(grad));
 }
 
 py::tuple grad_and_hess(const Kernel& kernel, py::handle outputs, py::handle target,
@@ -88,9 +88,14 @@ py::tuple grad_and_hess(const Kernel& kernel, py::handle outputs, py::handle tar
 
 template <Want kWant>
 std::pair<double, double> totals(const Kernel& kernel, py::handle outputs, py::handle target,
-                                 py::handle weight) {
-  const Totals totals = Call(kernel, kWant, outputs, target, weight).run(0);
+                                 py::handle weight, int threads) {
+  const Totals totals = Call(kernel, kWant, outputs, target, weight).run(threads);
   return {totals.value, totals.weight};
+}
+
+py::tuple check(const Kernel& kernel, py::handle outputs, py::handle target, py::handle weight) {
+  const Call call(kernel, Want::kValue, outputs, target, weight);
+  return py::make_tuple(call.sample_shape(), call.promotes_to_double() ? "float64" : "float32");
 }
 
 std::vector<std::string> operation_names() {
@@ -111,6 +116,7 @@ PYBIND11_MODULE(_fusedloss, module) {
       .def(py::init(&make_kernel), "name"_a, "title"_a, "output_names"_a, "options"_a = py::tuple(),
            "axis"_a = -1, "ignore_index"_a = -100, "class_weight"_a = py::none(),
            "program"_a = py::none(), "in_double"_a = false)
+      .def("check", check)
       .def("value", value)
       .def("value_and_grad", value_and_grad)
       .def("grad_and_hess", grad_and_hess)

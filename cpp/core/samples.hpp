@@ -32,6 +32,12 @@ struct Axes {
     return n;
   }
 
+  py::tuple shape() const {
+    py::tuple all(count);
+    for (int axis = 0; axis < count; ++axis) all[axis] = extents[axis];
+    return all;
+  }
+
   bool scalar() const { return significant() == 0; }
   bool leads(const Axes& samples) const {
     for (int axis = significant(); axis-- > 0;) {

@@ -8,11 +8,7 @@ std::string describe_shape(Name name, const Array& array) {
   return name.str() + " has shape " + array.shape_text();
 }
 
-std::string shape_text(const Axes& axes) {
-  py::tuple shape(axes.count);
-  for (int axis = 0; axis < axes.count; ++axis) shape[axis] = axes.extents[axis];
-  return py::str(shape);
-}
+std::string shape_text(const Axes& axes) { return py::str(axes.shape()); }
 
 std::string listed(const std::vector<std::string>& names) {
   std::string text;
@@ -77,7 +73,7 @@ void Call::fit_elementwise() {
     const char* rule = job_.packed ? "Without its last axis it must have the target's shape"
                        : p == 0    ? "It must have the target's shape or be a scalar"
                                    : "It must be a scalar, or have the target's axes, each of the "
-                                  "same length or of length 1";
+                                     "same length or of length 1";
     throw py::value_error(describe_shape(output_name(p), outputs_[p]) + ", but " +
                           describe_shape({"target"}, target_) + ". " + rule);
   }

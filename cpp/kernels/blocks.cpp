@@ -7,7 +7,7 @@
 namespace fusedloss {
 namespace {
 
-// The sums of the gradients whose `summed` is set, in their order.
+// For each broadcast output, the sum of its gradient and then that of its curvature.
 using Sums = std::vector<BroadcastSum>;
 
 template <class T>
@@ -47,8 +47,9 @@ class Feeder {
       evaluate_(block, totals);
       scatter(block, n, buffers);
       for (int p = 0, s = 0; p < outputs_ && !sums.empty(); ++p) {
-        if (block.grads[p] && job_.grads[p].summed)
-          sums[s++].add(place, first, at, n, block.grads[p]);
+        if (!block.grads[p] || !job_.grads[p].summed) continue;
+        sums[s++].add(place, first, at, n, block.grads[p]);
+        if (block.curvatures[p]) sums[s++].add(place, first, at, n, block.curvatures[p]);
       }
       tally.add(totals);
     }
@@ -148,6 +149,7 @@ Totals run(const Job& job, const Schedule& schedule, const Feeder<T>& feeder, do
   for (int p = 0; p < job.output_count; ++p) {
     if (!job.grads[p].data || !job.grads[p].summed) continue;
     chunk = std::max(chunk, sums.emplace_back(job.shape, job.grads[p]).least_chunk());
+    if (job.curvatures[p].data) sums.emplace_back(job.shape, job.curvatures[p]);
   }
   for (BroadcastSum& sum : sums) {
     wave = std::min(wave, sum.reserve(chunk, ceil_div(job.samples, chunk)));
@@ -167,15 +169,16 @@ Totals run(const Job& job, const Schedule& schedule, const Feeder<T>& feeder, do
 
 Totals run_blocks(const Job& job, Runtime& runtime, const BlockEvaluator& evaluator) {
   const Schedule schedule(runtime, Subnormals::kKeep);
-  return weigh_and_evaluate(
-      job, [&] { return weigh(job, schedule); },
+  Totals weighed = kNoTotals;
+  Totals totals = weigh_and_evaluate(
+      job, [&] { return weighed = weigh(job, schedule); },
       [&]<class T>(T, double scale) {
-        if constexpr (kIsFloat<T>) {
-          return run(job, schedule, Feeder<T>(job, scale, evaluator.in_float), evaluator.cost);
-        } else {
-          return run(job, schedule, Feeder<T>(job, scale, evaluator.in_double), evaluator.cost);
-        }
+        const auto evaluate =
+            std::get<!kIsFloat<T>>(std::tie(evaluator.in_float, evaluator.in_double));
+        return run(job, schedule, Feeder<T>(job, scale, evaluate), evaluator.cost);
       });
+  if (job.want != Want::kValue) totals.weight = weighed.weight;
+  return totals;
 }
 
 }  // namespace fusedloss

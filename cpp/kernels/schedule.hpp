@@ -156,6 +156,8 @@ Status guarded(const Job& job, Runtime& runtime, Totals& totals) {
   const FloatMode mode(Subnormals::kKeep);
   try {
     totals = kRun(job, runtime);
+    const double divisor = job.divisor != 0 ? job.divisor : totals.weight;
+    totals.value = divisor > 0 ? totals.value / divisor : 0;
     return Status::kDone;
   } catch (const std::bad_alloc&) {
     return Status::kOutOfMemory;

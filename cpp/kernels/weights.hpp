@@ -71,10 +71,8 @@ Totals weigh_and_evaluate(const Job& job, const Weigh& weigh_all, const Evaluate
   const Totals weighed = weigh_all();
   if (job.want == Want::kWeight || faulty(weighed)) return weighed;
   const double scale = grad_scale(job, weighed.weight);
-  Totals totals = job.in_double || beyond_float(weighed.weight) ? evaluate(double{}, scale)
-                                                                : evaluate(float{}, scale);
-  totals.weight = weighed.weight;
-  return totals;
+  const bool wide = job.in_double || beyond_float(weighed.weight);
+  return wide ? evaluate(double{}, scale) : evaluate(float{}, scale);
 }
 
 }  // namespace fusedloss

@@ -73,7 +73,7 @@ class ElementwiseLoss(Loss):
     def initial_outputs(self, target: ArrayLike, sample_weight: ArrayLike | None = None) -> Array:
         """The constant outputs with the least loss, as a vector."""
         target = as_array(target, "target")
-        self._kernel.totals(np.ones(len(self.output_names)), target, sample_weight)  # checks both
+        self(np.ones(len(self.output_names)), target, sample_weight=sample_weight)  # checks both
         return np.array(self._initial(Sample.of(target, sample_weight)), np.float64)
 
     def _split(self, outputs: Outputs) -> list[Array]:
@@ -102,7 +102,7 @@ class ElementwiseLoss(Loss):
             raise ValueError(f"{expected}, but got a tuple of length {len(outputs)}")
         arrays = [as_floats(output, f"outputs[{p}]") for p, output in enumerate(outputs)]
         leader = next((array for array in arrays if array.size != 1), arrays[0])
-        self._kernel.weigh(tuple(arrays), leader, None)  # checks the shapes
+        self._kernel.check(tuple(arrays), leader, None)  # checks the shapes
         dtype = np.result_type(
             *(
                 a

@@ -4,6 +4,8 @@ from typing import Any
 MAX_OUTPUTS: int
 
 class Kernel:
+    """`threads` is 0 for the pool's own count; any other count prefers torch's threads."""
+
     def __init__(
         self,
         name: str,
@@ -16,6 +18,10 @@ class Kernel:
         program: Any = None,
         in_double: bool = False,
     ) -> None: ...
+    def check(
+        self, outputs: Any, target: Any, sample_weight: Any, /
+    ) -> tuple[tuple[int, ...], str]:
+        """Checks structure, types and shapes only. Gives the samples' shape and the values' dtype."""
     def value(
         self,
         outputs: Any,
@@ -23,7 +29,7 @@ class Kernel:
         sample_weight: Any,
         reduction: str,
         normalizer: float | None,
-        torch_threads: int,
+        threads: int,
         /,
     ) -> Any: ...
     def value_and_grad(
@@ -35,14 +41,18 @@ class Kernel:
         normalizer: float | None,
         wrt: Sequence[int] | None,
         out: Any,
-        torch_threads: int,
+        threads: int,
         /,
     ) -> tuple[Any, Any]: ...
     def grad_and_hess(
         self, outputs: Any, target: Any, sample_weight: Any, out: Any, /
     ) -> tuple[Any, Any]: ...
-    def totals(self, outputs: Any, target: Any, sample_weight: Any, /) -> tuple[float, float]: ...
-    def weigh(self, outputs: Any, target: Any, sample_weight: Any, /) -> tuple[float, float]: ...
+    def totals(
+        self, outputs: Any, target: Any, sample_weight: Any, threads: int, /
+    ) -> tuple[float, float]: ...
+    def weigh(
+        self, outputs: Any, target: Any, sample_weight: Any, threads: int, /
+    ) -> tuple[float, float]: ...
 
 def available_isas() -> list[str]: ...
 def current_isa() -> str: ...

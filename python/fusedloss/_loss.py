@@ -30,6 +30,7 @@ class Loss:
     _kernel: ClassVar[Kernel]  # set on each instance, and not a field
     _classifies: ClassVar[bool] = False  # the target is a class
     _tuples_only: ClassVar[bool] = False
+    _shares_outputs: ClassVar[bool] = False  # those after the first belong to no one sample
 
     def __post_init__(self) -> None:
         for item in fields(self):
@@ -123,8 +124,9 @@ class Loss:
             **self._kernel_spec(),
         }
 
-    def _row_axis(self, member: int) -> int | None:
-        """The axis of this output that runs along a sample's row, if samples have rows."""
+    @property
+    def _row_axis(self) -> int | None:
+        """The axis of an output that runs along a sample's row, if samples have rows."""
         return None
 
     def __repr__(self) -> str:
@@ -137,3 +139,11 @@ class Loss:
 
     def __setstate__(self, options: dict[str, Any]) -> None:
         self.__init__(**options)  # type: ignore[misc]
+
+
+def check_front_end(loss: Any, reduction: Any = "mean") -> None:
+    """The arguments that the front ends have in common."""
+    if not isinstance(loss, Loss):
+        raise TypeError(f"loss must be a fusedloss loss such as fusedloss.MSE(), not {loss!r}")
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")

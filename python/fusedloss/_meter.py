@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from fusedloss._loss import Loss, Outputs
+from fusedloss._loss import Loss, Outputs, check_front_end
 
 
 def _plus(total: tuple[float, float], *terms: float) -> tuple[float, float]:
@@ -22,8 +22,7 @@ class Meter:
     """Totals over batches, equal to the result of one call on all of them."""
 
     def __init__(self, loss: Loss) -> None:
-        if not isinstance(loss, Loss):
-            raise TypeError(f"Meter takes a loss such as fusedloss.MSE(), not {loss!r}")
+        check_front_end(loss)
         self.loss = loss
         self._sum = self._weight = (0.0, 0.0)
         self._lock = threading.Lock()
@@ -32,7 +31,7 @@ class Meter:
         self, outputs: Outputs, target: ArrayLike, sample_weight: ArrayLike | None = None
     ) -> None:
         """Add a batch. One that raises leaves the meter as it was."""
-        total, weight = self.loss._kernel.totals(outputs, target, sample_weight)
+        total, weight = self.loss._kernel.totals(outputs, target, sample_weight, 0)
         self._add((total,), (weight,))
 
     def merge(self, other: "Meter") -> "Meter":

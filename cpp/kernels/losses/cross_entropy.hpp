@@ -29,9 +29,9 @@ class CrossEntropy {
         cap_(job.settings->options[2]),
         z_loss_(job.settings->options[3]) {
     const Index pitch = round_up(rows, 16);
-    T* next = scratch.take<T>(9 * pitch);
-    for (T** array : {&values, &per_share_, &per_mass_, &per_class_, &times_, &plus_, &fisher_,
-                      &inverse_, &top_rest_}) {
+    T* next = scratch.take<T>(10 * pitch);
+    for (T** array : {&values, &per_share_, &per_mass_, &per_class_, &times_, &plus_, &leader_,
+                      &fisher_, &inverse_, &top_rest_}) {
       *array = std::exchange(next, next + pitch);
     }
     if constexpr (kIsFloat<T>) {
@@ -79,7 +79,7 @@ class CrossEntropy {
                             shares(tile));
     }
     if (tile.curvatures[0].data) emit_curvature(tile);
-    either(smoothing_ > 0, [&](auto smooths) { emit_grad<smooths>(tile, stats); });
+    either(smoothing_ > 0, [&](auto smooths) { emit_grad<smooths>(tile); });
     if (cap_ > 0) times_slope(tile, tile.grads[0]);
   }
 
@@ -212,7 +212,9 @@ class CrossEntropy {
       (kPlain ? unit : unit * (mass + extra)).store(self.per_share_ + r);
       if (!kPlain) (factor * uniform).store(self.per_class_ + r);
       if (dense) {
-        (factor * kept).store(self.per_mass_ + r), at_top.store(self.plus_ + r);
+        (factor * kept).store(self.per_mass_ + r);
+        select(n.rest < 0.5, max, kNaN).store(self.leader_ + r);
+        fma(factor * kept, stats.at(kLowMass, r), at_top).store(self.plus_ + r);
       } else {
         const V own = kPlain ? at_top : at_top - factor * uniform * own_mass;
         keep(picked != max, 1).store(self.times_ + r);
@@ -227,7 +229,7 @@ class CrossEntropy {
   }
 
   template <bool kSmooths, Lanes kWay>
-  void emit_grad(Tile<T, kWay>& tile, const Stats<T>& stats) const {
+  void emit_grad(Tile<T, kWay>& tile) const {
     const Plane<T> x = logits(tile), e = shares(tile), q = tile.target, grad = tile.grads[0];
     const auto weight = class_weight(tile.window);
     const auto complete = [=](auto cell, V g, V live, V per_class) FL_ALWAYS {
@@ -241,15 +243,13 @@ class CrossEntropy {
       return fill_with_labels(tile, grad, targets.labels, times_, plus_, body, per_share_,
                               targets.live, per_class_);
     }
-    const auto body = [=](auto cell, V per_share, V live, V per_class, V per_mass, V at_top, V max,
-                          V top_mass, V low_mass) FL_ALWAYS {
-      const V mass = weight(cell) * cell.load(q);
-      const V g = select(cell.load(x) == max, fma(low_mass + (top_mass - mass), per_mass, at_top),
-                         fma(-mass, per_mass, cell.load(e) * per_share));
-      cell.store(grad, complete(cell, g, live, per_class));
+    const auto body = [=](auto cell, V per_share, V live, V per_class, V per_mass, V leader,
+                          V at_leader) FL_ALWAYS {
+      const V g = fma(-per_mass, weight(cell) * cell.load(q), cell.load(e) * per_share);
+      cell.store(grad,
+                 complete(cell, select(cell.load(x) == leader, at_leader, g), live, per_class));
     };
-    tile.sweep().each(body, per_share_, targets.live, per_class_, per_mass_, plus_, stats[kMax],
-                      stats[kTopMass], stats[kLowMass]);
+    tile.sweep().each(body, per_share_, targets.live, per_class_, per_mass_, leader_, plus_);
   }
 
   // The Fisher information is sum(t) p (1 - p).
@@ -268,8 +268,9 @@ class CrossEntropy {
   double scale_, smoothing_, temperature_, cap_, z_loss_;
   const T* class_weights_;
   // For each row: grad = share per_share - mass per_mass - class weight per_class. At the label
-  // it is then multiplied by times and added to plus.
-  T *per_share_, *per_mass_, *per_class_, *times_, *plus_;
+  // it is then multiplied by times and added to plus. For probabilities, it is just plus at a
+  // logit that equals `leader`: the maximum, where that has most of the probability.
+  T *per_share_, *per_mass_, *per_class_, *times_, *plus_, *leader_;
   T *fisher_, *inverse_, *top_rest_;
 };
 

@@ -38,7 +38,7 @@ struct Gamma : PositiveBase<T> {
   static FL_INLINE Terms<T, 2> terms(V y, V eta, const Parameter& k) {
     const Log<T> log_y(y);
     const V r = -log_y.taken_from(eta);
-    const ScaledExp<T> ratio(r);
+    const ScaledExp<T> ratio = log_y.x_over_exp(eta);
     const V deviance = times_or_zero(ratio.remainder(r), k.value);
     return {
         .value = deviance + (log_y.value() + fma(-0.5, k.log, kHalfLog2Pi) + k.remainder.value),

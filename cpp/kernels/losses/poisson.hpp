@@ -21,7 +21,7 @@ struct Poisson : CountBase<T> {
     const V count = max(y, 1);
     const Log<T> log_count(count);
     const V r = log_count.taken_from(eta);
-    const ScaledExp<T> ratio(r);
+    const ScaledExp<T> ratio = log_count.exp_over_x(eta);
     const V mean = count * ratio.value();
 
     V textbook = mean;

@@ -10,10 +10,15 @@ template <class T>
 struct ExpReduction {
   Vec<T> power, f, curve;
 
-  FL_INLINE explicit ExpReduction(Vec<T> x) {
-    power = fma(x, 1 / kLog2, isa::kRounder<T>) - isa::kRounder<T>;
-    f = fma(power, -kLog2Low<T>, fma(power, -kLog2High<T>, x));
-    curve = rational<ExpFit>(f);
+  FL_INLINE ExpReduction(Vec<T> power, Vec<T> f) : power(power), f(f), curve(rational<ExpFit>(f)) {}
+  FL_INLINE explicit ExpReduction(Vec<T> x)
+      : ExpReduction(power_of(x), less_power(x, power_of(x))) {}
+
+  static FL_INLINE Vec<T> power_of(Vec<T> x) {
+    return fma(x, 1 / kLog2, isa::kRounder<T>) - isa::kRounder<T>;
+  }
+  static FL_INLINE Vec<T> less_power(Vec<T> x, Vec<T> power) {
+    return fma(power, -kLog2Low<T>, fma(power, -kLog2High<T>, x));
   }
   FL_INLINE Vec<T> mantissa() const { return fma(fma(curve, f, 1), f, 1); }
 };
@@ -34,6 +39,12 @@ class ScaledExp {
   static constexpr double kLimit = (2 * isa::kBias<T> - 4) * kLog2;
 
   FL_INLINE explicit ScaledExp(Vec<T> x) : r_(clamp(x, -kLimit, kLimit)) {}
+  // For x = whole + twos log 2 + fraction. The parts are reduced apart, so that rounding their
+  // sum costs nothing. Only a sum past the limit needs the second clamp.
+  FL_INLINE ScaledExp(Vec<T> x, Vec<T> whole, Vec<T> twos, Vec<T> fraction) : r_(0, 0) {
+    const Vec<T> power = r_.power_of(clamp(x, -kLimit, kLimit));
+    r_ = {power, clamp(r_.less_power(whole, power - twos) + fraction, -0.35, 0.35)};
+  }
   FL_INLINE Vec<T> value() const { return scaled(r_.mantissa()); }
   FL_INLINE Vec<T> times(Vec<T> factor) const { return scaled(factor * r_.mantissa()); }
 

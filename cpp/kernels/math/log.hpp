@@ -9,11 +9,15 @@ namespace fusedloss {
 template <class T>
 class Log {
  public:
-  FL_INLINE explicit Log(Vec<T> x) { reduce(x), fit(); }
+  FL_INLINE explicit Log(Vec<T> x) {
+    reduce(x);
+    f_ -= 1;
+    fit();
+  }
   // For a caller who knows x - 1 better than x.
   FL_INLINE Log(Vec<T> x, Vec<T> x_minus_one) {
     reduce(x);
-    f_ = select(power_ == 0, x_minus_one, f_);
+    f_ = select(f_ == x, x_minus_one, f_ - 1);
     fit();
   }
 
@@ -21,12 +25,17 @@ class Log {
   // y - log x, with an error of one rounding of 1 rather than of log x. For y = x - 1 the
   // leading terms cancel exactly, which leaves x - 1 - log x with a small relative error.
   FL_INLINE Vec<T> taken_from(Vec<T> y) const { return fma(power_, -kLog2High<T>, y) - f_ - low(); }
+  // exp(y - log x), and its reciprocal.
+  FL_INLINE ScaledExp<T> exp_over_x(Vec<T> y) const {
+    return {taken_from(y), y, -power_, tail_ - f_};
+  }
+  FL_INLINE ScaledExp<T> x_over_exp(Vec<T> y) const {
+    return {-taken_from(y), -y, power_, f_ - tail_};
+  }
 
  private:
-  FL_INLINE void reduce(Vec<T> x) {
-    isa::split<T>(x.raw, f_.raw, power_.raw);
-    f_ -= 1;
-  }
+  // Leaves 1 + f in f_.
+  FL_INLINE void reduce(Vec<T> x) { isa::split<T>(x.raw, f_.raw, power_.raw); }
   FL_INLINE void fit() { tail_ = f_ * f_ * rational<LogFit>(f_); }
   FL_INLINE Vec<T> low() const { return fma(power_, kLog2Low<T>, -tail_); }
   Vec<T> power_, f_, tail_;

@@ -44,8 +44,8 @@ _SUPPORTED = (
 
 # Functions that are recorded in terms of others.
 _REWRITES: dict[str, Callable[..., Any]] = {
-    "greater": lambda a, b: b < a,
-    "greater_equal": lambda a, b: b <= a,
+    "greater": lambda a, b: np.less(b, a),
+    "greater_equal": lambda a, b: np.less_equal(b, a),
     "square": lambda a: a * a,
     "reciprocal": lambda a: 1 / a,
     "positive": lambda a: a,

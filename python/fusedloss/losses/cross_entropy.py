@@ -13,9 +13,7 @@ from fusedloss._options import fraction, integer, number, optional_positive, pos
 from fusedloss._softmax import softmax
 
 
-def _class_weight(name: str, value: Any) -> tuple[float, ...] | None:
-    if value is None:
-        return None
+def checked_class_weights(name: str, value: Any) -> Array:
     if hasattr(value, "keys") or isinstance(value, set):
         raise TypeError(
             f"{name} must be a sequence in class order, not a {type(value).__name__}, whose order "
@@ -28,7 +26,11 @@ def _class_weight(name: str, value: Any) -> tuple[float, ...] | None:
         )
     for k in np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))[:1]:
         raise ValueError(f"{name} must be finite and not negative, but {name}[{k}] is {weights[k]}")
-    return tuple(weights.tolist())
+    return weights
+
+
+def _class_weight(name: str, value: Any) -> tuple[float, ...] | None:
+    return None if value is None else tuple(checked_class_weights(name, value).tolist())
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -62,9 +64,9 @@ class Categorical(Loss):
         """One draw from `scipy.stats.multinomial`, with the classes on the last axis."""
         from scipy import stats
 
-        p = np.moveaxis(
-            self.parameters(outputs)["probabilities"], self._row_axis(0) or 0, -1
-        ).astype(np.float64)
+        p = np.moveaxis(self.parameters(outputs)["probabilities"], self._row_axis or 0, -1).astype(
+            np.float64
+        )
         return stats.multinomial(1, p / p.sum(-1, keepdims=True))
 
 
@@ -89,7 +91,8 @@ class CrossEntropy(Categorical):
     def _kernel_spec(self) -> dict[str, Any]:
         return {"name": "cross_entropy", "axis": self.axis, **super()._kernel_spec()}
 
-    def _row_axis(self, member: int) -> int:
+    @property
+    def _row_axis(self) -> int:
         return self.axis
 
     def mode(self, outputs: Outputs) -> Any:
@@ -130,6 +133,7 @@ class CrossEntropy(Categorical):
             stand_in((*target.shape, min(classes, 2**60 // max(target.size, 1)))),
             target,
             sample_weight,
+            0,
         )
         weights = weights_for(target.shape, sample_weight)
         counted = (weights > 0) & (target.astype(np.float64) != self.ignore_index)

@@ -11,7 +11,7 @@ from fusedloss._loss import Loss, Outputs
 from fusedloss._softmax import logsumexp, softmax
 
 
-def _climb(log_heights: Array, means: Array, precisions: Array) -> Array:
+def _climb(log_heights: Array, means: Array, precisions: Array) -> Any:
     """The highest peak of each row's mixture, found by climbing from each of its means."""
     rows, count = means.shape
     x, height = means.ravel().copy(), np.empty(rows * count)
@@ -52,12 +52,13 @@ class GaussianMixtureNLL(Loss):
     def _kernel_spec(self) -> dict[str, Any]:
         return {"name": "gaussian_mixture"}
 
-    def _row_axis(self, member: int) -> int:
+    @property
+    def _row_axis(self) -> int:
         return -1
 
     def _split(self, outputs: Any) -> list[Array]:
         shape = np.shape(outputs[0]) if isinstance(outputs, tuple) and outputs else ()
-        self._kernel.weigh(outputs, stand_in(shape[:-1]), None)  # checks the structure and shapes
+        self._kernel.check(outputs, stand_in(shape[:-1]), None)  # checks the structure and shapes
         return [as_floats(output, "outputs").reshape(shape) for output in outputs]
 
     def parameters(self, outputs: Outputs) -> dict[str, Array]:

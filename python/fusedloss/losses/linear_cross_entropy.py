@@ -26,7 +26,7 @@ class LinearCrossEntropy(Categorical):
     target is class indices. `wrt=(0,)` skips the gradient of a frozen weight.
     """
 
-    _tuples_only = True
+    _tuples_only = _shares_outputs = True
 
     @property
     def output_names(self) -> tuple[str, ...]:
@@ -36,12 +36,13 @@ class LinearCrossEntropy(Categorical):
     def _kernel_spec(self) -> dict[str, Any]:
         return {"name": "linear_cross_entropy", **super()._kernel_spec()}
 
-    def _row_axis(self, member: int) -> int:
+    @property
+    def _row_axis(self) -> int:
         return -1
 
     def _layer(self, outputs: Any) -> tuple[Array, Array, Array | None]:
         rows = np.shape(outputs[0])[:-1] if isinstance(outputs, tuple) and outputs else ()
-        self._kernel.weigh(outputs, stand_in(rows), None)  # checks the structure and the shapes
+        self._kernel.check(outputs, stand_in(rows), None)  # checks the structure and the shapes
         hidden, weight, bias = (*outputs, None)[:3]
         weight = as_array(weight, "weight")
         bias = None if bias is None else as_array(bias, "bias").reshape(-1)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy import exp, log, pi
 
-lgamma = np.vectorize(math.lgamma, otypes=[float])
+lgamma = np.vectorize(lambda x: math.lgamma(x) if x > 0 else math.nan, otypes=[float])
 
 
 def digamma(x: Any) -> Any:

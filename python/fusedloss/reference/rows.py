@@ -14,7 +14,7 @@ class Terms(NamedTuple):
     grads: Callable[[Any], list[Any]]  # from a factor for each sample to each output's gradient
 
 
-def logsumexp(a: Any, axis: int = -1, keepdims: bool = False) -> Any:
+def logsumexp(a: Any, axis: int = -1, keepdims: Any = False) -> Any:
     return np.logaddexp.reduce(np.asarray(a, np.float64), axis, keepdims=keepdims)
 
 

@@ -1,0 +1,56 @@
+"""What the boosting objective and the estimators share."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fusedloss._arrays import Array, as_array
+from fusedloss._loss import Loss, check_front_end
+
+
+def check_fittable(loss: Any) -> None:
+    check_front_end(loss)
+    if loss._tuples_only:
+        raise TypeError(
+            f"{type(loss).__name__} takes its outputs only as a tuple, so it cannot be fitted here"
+        )
+
+
+def constant_outputs(start: Array, rows: int, offset: Array | None) -> Array:
+    """A row of outputs for each sample, with the offset added to the first."""
+    outputs = np.tile(start, (rows, 1))
+    if offset is not None:
+        outputs[:, 0] += offset
+    return outputs
+
+
+def outputs_from(raw_predictions: ArrayLike, start: Array, scale: Array) -> Array:
+    """The outputs for a booster's predictions."""
+    raw = as_array(raw_predictions, "raw_predictions")
+    if (raw.shape[1:] or (1,)) != start.shape:
+        raise ValueError(
+            f"raw_predictions has shape {raw.shape}, but there are {len(start)} outputs a row"
+        )
+    outputs = np.multiply(raw, scale, dtype=np.float64, order="F")
+    outputs += start
+    return np.asarray(outputs)
+
+
+class Units(NamedTuple):
+    """The natural sizes of a loss and of its outputs, which make a fit blind to the target's units."""
+
+    curvature: Array  # each output's mean
+    dispersion: float  # of the loss: near 1 for a likelihood that fits, twice the variance for MSE
+
+    @classmethod
+    def at(cls, loss: Loss, outputs: Array, y: Array, weights: Array | None) -> "Units":
+        grad, hess = loss.grad_and_hess(outputs, y)
+        share = np.ones(len(y)) if weights is None else weights
+        if not share.all():
+            share, grad, hess = share[share > 0], grad[share > 0], hess[share > 0]
+        share = share / share.sum()
+        curvature = share @ hess
+        curvature = np.where((curvature > 0) & np.isfinite(curvature), curvature, 1)
+        dispersion = 1.0 if loss._classifies else float(share @ grad[:, 0] ** 2 / curvature[0])
+        return cls(curvature, dispersion if 0 < dispersion < np.inf else 1.0)

@@ -1,0 +1,30 @@
+"""The error bounds. The tests enforce this table, and docs/accuracy.md shows it."""
+
+# Function: (range of the bound, bound in ulps).
+FUNCTIONS = {
+    "exp": ("all x", 1.5),
+    "expm1": ("all x", 3),
+    "log": ("all x", 1.5),
+    "log1p": ("all x", 3),
+    "tanh": ("all x", 4),
+    "tanh_slope": ("normal results", 8),
+    "expit": ("normal results", 3),
+    "log_expit": ("normal results", 4),
+    "gammaln": ("x > 0", 8),
+    "digamma": ("x > 0, in ulps of max(1, result)", 4),
+}
+
+# Loss: (value, gradient), in units of eps times the scale that docs/accuracy.md defines.
+LOSSES = {
+    "MSE": (2, 2),
+    "GaussianNLL": (2, 2),
+    "HeteroscedasticNLL": (4, 4),
+    "BinaryCrossEntropy": (4, 4),
+    "PoissonNLL": (4, 4),
+    "GammaNLL": (8, 8),
+    "NegativeBinomialNLL": (8, 8),
+    "LaplaceNLL": (4, 4),
+    "StudentTNLL": (8, 8),
+    "CrossEntropy": (4, 4),
+    "GaussianMixtureNLL": (8, 8),
+}

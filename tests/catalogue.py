@@ -1,0 +1,197 @@
+"""Every loss, listed once for the generic tests, the front ends' tests and the benchmark.
+
+An entry has a loss, a way to draw data for it and, for a loss of independent samples, its textbook
+formula over a namespace `xp`, which may be mpmath, torch or JAX.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+import fusedloss as fl
+
+LOG_2PI = math.log(2 * math.pi)
+
+
+class Entry(NamedTuple):
+    name: str
+    loss: fl.Loss
+    target: Callable  # (rng, shape) to a target
+    textbook: Callable | None = None  # (xp, y, *outputs) to the loss of each sample
+    outputs: Callable | None = None  # (rng, shape) to a tuple; by default, standard normal
+    timed: bool = True
+
+    def draw(self, rng, shape, dtype=np.float64):
+        """A tuple of outputs and a target, for samples of this shape."""
+        shape = (shape,) if isinstance(shape, int) else shape
+        if self.outputs:
+            outputs = self.outputs(rng, shape)
+        else:
+            outputs = [rng.standard_normal(shape) for _ in self.loss.output_names]
+        target = np.asarray(self.target(rng, shape))
+        target = target.astype(dtype) if target.dtype.kind == "f" else target
+        return tuple(np.asarray(x, dtype) for x in outputs), target
+
+
+def real(rng, shape):
+    return rng.standard_normal(shape)
+
+
+def counts(rng, shape):
+    return np.asarray(rng.negative_binomial(2, 0.4, shape), float)
+
+
+def amounts(rng, shape):
+    return rng.gamma(2, 1, shape)
+
+
+def coins(rng, shape):
+    return np.asarray(rng.integers(2, size=shape), float)
+
+
+def labels(classes):
+    return lambda rng, shape: rng.integers(classes, size=shape)
+
+
+def rows(width, count=1):
+    return lambda rng, shape: [2 * rng.standard_normal((*shape, width)) for _ in range(count)]
+
+
+def layer(rng, shape):
+    return [rng.standard_normal(size) for size in ((*shape, 6), (21, 6), 21)]
+
+
+def positive_spread(rng, shape):
+    return [rng.standard_normal(shape), rng.uniform(0.3, 3, shape)]
+
+
+def gaussian(variance):
+    def nll(xp, y, mean, spread):
+        v = variance(xp, spread)
+        return (xp.log(v) + (mean - y) ** 2 / v + LOG_2PI) / 2
+
+    return nll
+
+
+def log_variance(xp, y, mean, s):
+    return (s + (mean - y) ** 2 * xp.exp(-s) + LOG_2PI) / 2
+
+
+def binary(xp, y, x, pos_weight=1):
+    return pos_weight * y * xp.softplus(-x) + (1 - y) * xp.softplus(x)
+
+
+def poisson(xp, y, eta):
+    return xp.exp(eta) - y * eta + xp.lgamma(y + 1)
+
+
+def gamma(xp, y, eta, log_k):
+    k, log_y = xp.exp(log_k), xp.log(y)
+    return xp.lgamma(k) - k * (log_k + log_y - eta - y * xp.exp(-eta)) + log_y
+
+
+def negative_binomial(xp, y, eta, log_n):
+    n, log_ratio = xp.exp(log_n), xp.softplus(eta - log_n)
+    log_choices = xp.lgamma(y + n) - xp.lgamma(n) - xp.lgamma(y + 1)
+    return (n + y) * log_ratio - y * (eta - log_n) - log_choices
+
+
+def laplace(xp, y, location, log_b):
+    return abs(location - y) * xp.exp(-log_b) + log_b + math.log(2)
+
+
+def student_t(xp, y, location, log_scale, log_v):
+    v, z = xp.exp(log_v), (location - y) * xp.exp(-log_scale)
+    constant = xp.lgamma(v / 2) - xp.lgamma((v + 1) / 2) + (log_v + math.log(math.pi)) / 2
+    return constant + log_scale + (v + 1) / 2 * xp.log1p(z * z / v)
+
+
+def fixed(nll, value):
+    return lambda xp, *arguments: nll(xp, *arguments, xp.log(xp.scalar(value)))
+
+
+def spread(name, variance, outputs=None, **options):
+    loss = fl.HeteroscedasticNLL(spread=name, **options)
+    floor = options.get("min_variance", 0)
+    nll = gaussian(lambda xp, s: variance(xp, s) + floor)
+    return Entry("_".join([name, *options]), loss, real, nll, outputs, timed=not options)
+
+
+VARIANCES = {
+    "log_variance": lambda xp, s: xp.exp(s),
+    "log_std": lambda xp, s: xp.exp(2 * s),
+    "variance": lambda xp, s: s,
+    "std": lambda xp, s: s * s,
+    "softplus_variance": lambda xp, s: xp.softplus(s),
+    "softplus_std": lambda xp, s: xp.softplus(s) ** 2,
+}
+
+ELEMENTWISE = [
+    Entry("mse", fl.MSE(), real, lambda xp, y, x: (x - y) ** 2),
+    Entry(
+        "gaussian",
+        fl.GaussianNLL(variance=2.5),
+        real,
+        lambda xp, y, x: ((x - y) ** 2 / 2.5 + math.log(2.5) + LOG_2PI) / 2,
+    ),
+    Entry("heteroscedastic", fl.HeteroscedasticNLL(), real, log_variance),
+    *(
+        spread(name, variance, positive_spread if name in ("variance", "std") else None, **options)
+        for name, variance in VARIANCES.items()
+        for options in ({}, {"min_variance": 0.25})
+        if options or name != "log_variance"
+    ),
+    Entry("binary", fl.BinaryCrossEntropy(), coins, binary),
+    Entry(
+        "binary_pos_weight",
+        fl.BinaryCrossEntropy(pos_weight=3),
+        lambda rng, shape: rng.random(shape),
+        lambda xp, y, x: binary(xp, y, x, 3),
+        timed=False,
+    ),
+    Entry("poisson", fl.PoissonNLL(), counts, poisson),
+    Entry("gamma", fl.GammaNLL(), amounts, gamma),
+    Entry("gamma_fixed", fl.GammaNLL(shape=2.5), amounts, fixed(gamma, 2.5)),
+    Entry("negative_binomial", fl.NegativeBinomialNLL(), counts, negative_binomial),
+    Entry(
+        "negative_binomial_fixed",
+        fl.NegativeBinomialNLL(size=3),
+        counts,
+        fixed(negative_binomial, 3),
+    ),
+    Entry("laplace", fl.LaplaceNLL(), real, laplace),
+    Entry("laplace_fixed", fl.LaplaceNLL(scale=0.7), real, fixed(laplace, 0.7)),
+    Entry("student_t", fl.StudentTNLL(), real, student_t),
+    Entry("student_t_fixed", fl.StudentTNLL(df=4), real, fixed(student_t, 4)),
+]
+
+OPTIONS = {"label_smoothing": 0.1, "temperature": 1.7, "softcap": 4.0, "z_loss": 0.01}
+ROWWISE = [
+    Entry("cross_entropy_3", fl.CrossEntropy(), labels(3), outputs=rows(3)),
+    Entry("cross_entropy_37", fl.CrossEntropy(), labels(37), outputs=rows(37)),
+    Entry(
+        "cross_entropy_options",
+        fl.CrossEntropy(class_weight=[1, 2, 0.5, 0, 3], **OPTIONS),
+        labels(5),
+        outputs=rows(5),
+    ),
+    Entry(
+        "cross_entropy_probabilities",
+        fl.CrossEntropy(class_weight=[1, 2, 0.5, 3]),
+        lambda rng, shape: rng.random((*shape, 4)),
+        outputs=rows(4),
+    ),
+    Entry(
+        "mixture",
+        fl.GaussianMixtureNLL(),
+        real,
+        outputs=lambda rng, shape: [x / 2 for x in rows(3, 3)(rng, shape)],
+    ),
+    Entry("linear", fl.LinearCrossEntropy(), labels(21), outputs=layer),
+]
+
+BETA = Entry("beta", fl.HeteroscedasticNLL(beta=0.5, min_variance=0.1), real, timed=False)
+ALL = [*ELEMENTWISE, BETA, *ROWWISE]
+BY_NAME = {entry.name: entry for entry in ALL}

@@ -1,0 +1,120 @@
+"""Losses in exact arithmetic, with the scale that an error is measured against.
+
+The scale of a result is its size plus how far it moves when each output is nudged: a location by
+its residual, a logit by its gap from the top logit plus 1, a logarithm by 1, and anything else by
+itself. An error of eps times the scale is what rounding those quantities once would cause.
+"""
+
+from types import SimpleNamespace
+
+import mpmath
+import numpy as np
+
+mp = mpmath.mp.clone()
+mp.dps = 150
+STEP, NUDGE = mp.mpf(10) ** -45, mp.mpf(10) ** -25
+MP = SimpleNamespace(
+    exp=mp.exp,
+    log=mp.log,
+    log1p=mp.log1p,
+    lgamma=mp.loggamma,
+    scalar=mp.mpf,
+    softplus=lambda x: mp.log1p(mp.exp(x)),
+)
+
+
+def numbers(array):
+    return [mp.mpf(float(x)) for x in np.ravel(array)]
+
+
+def with_scales(function, x, nudges):
+    """`function(x)`, a list, and the scale of each of its members, as two float arrays."""
+    results = function(x)
+    scales = [abs(r) for r in results]
+    for i, size in enumerate(nudges):
+        moved = function([*x[:i], x[i] + NUDGE * size, *x[i + 1 :]])
+        scales = [s + abs(m - r) / NUDGE for s, m, r in zip(scales, moved, results, strict=True)]
+    return np.array(results, float), np.array(scales, float)
+
+
+def differentiated(value, sizes):
+    """A function that gives the value and then its gradient, by central differences."""
+
+    def function(x):
+        def at(i, step):
+            return value([*x[:i], x[i] + step, *x[i + 1 :]])
+
+        steps = [STEP * (size or 1) for size in sizes]
+        return [value(x), *((at(i, h) - at(i, -h)) / (2 * h) for i, h in enumerate(steps))]
+
+    return function
+
+
+def elementwise(entry, y, outputs):
+    """The value and gradients of one sample, and their scales."""
+    y, x = mp.mpf(float(y)), numbers(outputs)
+    plain_spread = getattr(entry.loss, "spread", "") in ("variance", "std")
+    nudges = [
+        abs(x[p] - y)
+        if name in ("prediction", "mean", "location")
+        else abs(x[p])
+        if plain_spread
+        else 1
+        for p, name in enumerate(entry.loss.output_names)
+    ]
+    return with_scales(differentiated(lambda x: entry.textbook(MP, y, *x), nudges), x, nudges)
+
+
+def cross_entropy(loss, logits, q):
+    """The value and gradient of one row, and their scales."""
+    x, q = numbers(logits), numbers(q)
+    c = numbers(np.ones(len(x)) if loss.class_weight is None else loss.class_weight)
+    e, temperature, cap = mp.mpf(loss.label_smoothing), loss.temperature, loss.softcap
+    t = [w * ((1 - e) * p + e * sum(q) / len(x)) for w, p in zip(c, q, strict=True)]
+    z_loss = loss.z_loss * (1 if loss.class_weight is None else mp.fdot(c, q))
+
+    z = [cap * mp.tanh(v / temperature / cap) if cap else v / temperature for v in x]
+    slopes = [
+        mp.sech(v / temperature / cap) ** 2 / temperature if cap else 1 / mp.mpf(temperature)
+        for v in x
+    ]
+
+    def function(z):
+        log_sum = mp.log(mp.fsum(mp.exp(v) for v in z))
+        value = mp.fdot(t, [log_sum - v for v in z]) + z_loss * log_sum**2
+        mass = mp.fsum(t) + 2 * z_loss * log_sum
+        return [
+            value,
+            *((mp.exp(v - log_sum) * mass - w) * s for v, w, s in zip(z, t, slopes, strict=True)),
+        ]
+
+    # A capped logit is rounded itself, not only its gap.
+    return with_scales(function, z, [1 + max(z) - v + (abs(v) if cap else 0) for v in z])
+
+
+def mixture(y, logits, means, log_stds):
+    """The value and gradients of one sample, and their scales."""
+    y, count = mp.mpf(float(y)), len(logits)
+    x = numbers([logits, means, log_stds])
+
+    def value(x):
+        parts = zip(x[:count], x[count : 2 * count], x[2 * count :], strict=True)
+        joint = mp.fsum(mp.exp(a - s - ((m - y) / mp.exp(s)) ** 2 / 2) for a, m, s in parts)
+        return mp.log(mp.fsum(map(mp.exp, x[:count])) * mp.sqrt(2 * mp.pi) / joint)
+
+    nudges = [
+        *(1 + max(x[:count]) - a for a in x[:count]),
+        *(abs(m - y) for m in x[count : 2 * count]),
+        *(1 + abs(s) for s in x[2 * count :]),
+    ]
+    return with_scales(differentiated(value, nudges), x, nudges)
+
+
+def errors(actual, exact, scales, dtype):
+    """In units of eps times the scale. Results near underflow or overflow are not measured."""
+    info = np.finfo(dtype)
+    with np.errstate(all="ignore"):
+        error = np.abs(np.asarray(actual, float) - exact) / (
+            info.eps * scales + max(float(info.tiny) / info.eps, 1e-90)
+        )
+    return np.where(np.abs(exact) < info.max / 4, np.nan_to_num(error, nan=np.inf), 0)
