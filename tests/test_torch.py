@@ -1,0 +1,240 @@
+"""The module for any loss, and what autograd needs from it and from the drop-ins."""
+
+import copy
+import math
+import pickle
+
+import numpy as np
+import pytest
+
+import fusedloss as fl
+from fusedloss import reference
+from tests.catalogue import ALL, BETA, BY_NAME
+from tests.helpers import assert_close, assert_same, each, run_python
+from tests.test_formula import GUMBEL
+
+torch = pytest.importorskip("torch")
+flt = pytest.importorskip("fusedloss.torch")
+F = torch.nn.functional
+
+
+def leaves(arrays):
+    return tuple(torch.tensor(x, requires_grad=True) for x in arrays)
+
+
+def arrays(tensors):
+    return tuple(x.detach().double().numpy() for x in tensors)
+
+
+@each(ALL)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_every_loss_with_any_upstream_gradient(entry, reduction, rng):
+    (outputs, target), weights = entry.draw(rng, (4, 5)), rng.random(4)
+    upstream = rng.standard_normal((4, 5) if reduction == "none" else ())
+    tensors = leaves(outputs)
+    value = flt.Loss(entry.loss, reduction)(tensors, torch.tensor(target), torch.tensor(weights))
+    assert_close(
+        value.detach(),
+        entry.loss(outputs, target, sample_weight=weights, reduction=reduction),
+        1e-15,
+    )
+    grads = torch.autograd.grad(value, tensors, torch.tensor(upstream))
+    divisor = entry.loss._kernel.weigh(outputs, target, weights, 0)[1] if reduction == "mean" else 1
+    signed = weights[:, None] * upstream / divisor
+    assert_close(
+        arrays(grads),
+        reference.value_and_grad(
+            entry.loss, outputs, target, sample_weight=signed, reduction="sum"
+        )[1],
+        1e-11,
+    )
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize(
+    "shapes", [[(3, 4, 2)], [(2,)], [(3, 4, 1), (3, 1)], [(3, 4), ()], [(3, 4), (1, 4)]]
+)
+def test_packed_and_broadcast_outputs(shapes, reduction, rng):
+    y, tensors = (
+        torch.tensor(rng.standard_normal((3, 4))),
+        leaves(rng.standard_normal(s) for s in shapes),
+    )
+    for loss in (fl.HeteroscedasticNLL(), GUMBEL):
+        module = flt.Loss(loss, reduction)
+        with torch.no_grad():
+            assert module(tensors if len(tensors) > 1 else tensors[0], y).isfinite().all()
+        assert torch.autograd.gradcheck(
+            lambda *x, f=module: f(x if len(x) > 1 else x[0], y),
+            tensors,
+            check_undefined_grad=False,
+        )
+
+
+def test_backward_twice_after_other_steps():
+    x = torch.tensor([0.5, -1], requires_grad=True)
+    logits = x.tanh()
+    before = logits.detach().clone()
+    value = 3 * flt.cross_entropy(logits, torch.tensor(0))
+    for times in (1, 2):
+        value.backward(retain_graph=True)
+        assert_close(x.grad, times * np.array([-0.5362409311, 0.2863603296]), 1e-6)
+    assert_close(value.detach(), 0.7735310461, 1e-6)
+    assert torch.equal(logits, before)
+
+
+def test_a_leaf_never_shares_a_gradient_that_is_used_again():
+    x = torch.tensor([1.0, 3], requires_grad=True)
+    value = flt.mse_loss(x, torch.zeros(2))
+    value.backward(retain_graph=True)
+    x.grad.zero_()
+    value.backward()
+    assert x.grad.tolist() == [1, 3]
+    with pytest.raises(RuntimeError, match="second time"):
+        value.backward()
+
+
+def test_a_different_upstream_gradient_for_each_row():
+    x = torch.tensor([[1.0, 3], [2, 1]], requires_grad=True)
+    flt.cross_entropy(x, torch.tensor([1, 0]), reduction="none").backward(torch.tensor([2, -0.5]))
+    assert_close(x.grad, np.outer([0.2384058440, 0.1344707107], [1, -1]), 1e-6)
+
+
+def test_an_input_changed_in_place_does_not_change_the_gradient():
+    x, y = torch.tensor([1.0, 3], requires_grad=True), torch.zeros(2)
+    prediction = x + 0
+    value = flt.Loss(fl.MSE())(prediction, y)
+    prediction.detach().zero_(), y.add_(7)
+    value.backward()
+    assert x.grad.tolist() == [1, 3]
+    hidden, labels = torch.ones(2, 2, requires_grad=True), torch.tensor([0, 1])
+    values = flt.Loss(fl.LinearCrossEntropy(), "none")((hidden, torch.eye(2)), labels)
+    labels.zero_()
+    with pytest.raises(RuntimeError, match="inplace"):
+        values.sum().backward()
+
+
+def test_a_second_derivative_is_right_or_an_error():
+    x, label = torch.tensor([1.0, 3]), torch.tensor(0)
+    with pytest.raises(RuntimeError, match="second derivative"):
+        torch.autograd.functional.hessian(lambda x: flt.Loss(fl.CrossEntropy())(x, label), x)
+    hessian = torch.func.hessian(lambda x: flt.cross_entropy(x, label))(x)
+    assert_close(hessian, 0.1049935854 * np.array([[1, -1], [-1, 1]]), 1e-6)
+
+
+def test_forward_mode_is_never_silently_zero():
+    with torch.autograd.forward_ad.dual_level():
+        x = torch.autograd.forward_ad.make_dual(torch.tensor([3.0]), torch.ones(1))
+        assert torch.autograd.forward_ad.unpack_dual(flt.mse_loss(x, torch.zeros(1))).tangent == 6
+        with pytest.raises(RuntimeError, match="forward-mode"):
+            flt.Loss(fl.MSE())(x, torch.zeros(1))
+
+
+def test_only_wanted_gradients_are_made(rng):
+    outputs, labels = BY_NAME["linear"].draw(rng, 5)
+    hidden, weight, _ = leaves(outputs)
+    module = flt.Loss(fl.LinearCrossEntropy())
+    value = module((hidden, weight.detach()), labels)
+    assert [grad is None for grad in value.grad_fn.saved_tensors] == [False, True]
+    with torch.no_grad():
+        assert module((hidden, weight), labels).grad_fn is None
+
+
+def test_loss_scaling_rescues_float16_gradients():
+    x = torch.full((100_000,), 1e-3, dtype=torch.float16, requires_grad=True)
+    with torch.autocast("cpu", torch.float16):
+        value = flt.mse_loss(x, torch.zeros_like(x))
+    assert value.dtype == torch.float32
+    (value * 2.0**16).backward()
+    assert_close(x.grad[:1], [2**16 * 2e-8], 1e-3)
+
+
+def test_the_modules_errors_and_copies():
+    module, x = flt.Loss(fl.MSE(), "sum"), torch.ones(2, requires_grad=True)
+    with pytest.raises(ValueError, match=r"CPU tensors.*meta"):
+        module(torch.ones(2, device="meta"), x)
+    with pytest.raises(ValueError, match=r"target.detach\(\)"):
+        module(x, x)
+    with pytest.raises(ValueError, match=r"\(2, 1\).*\(2, 3\)"):
+        flt.Loss(fl.MSE(), "none")(x[:, None], torch.ones(2, 3))
+    with pytest.raises(ValueError, match="reduction"):
+        flt.Loss(fl.MSE(), "max")
+    for twin in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+        assert twin(x, torch.zeros(2)) == 2
+    assert flt.Loss(fl.MSE())(x, [0, 0], normalizer=torch.tensor(4)) == 0.5
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_compile(reduction, rng):
+    entries = [
+        BY_NAME[name] for name in ("poisson", "cross_entropy_options", "mixture", "linear")
+    ] + [BETA._replace(loss=GUMBEL)]
+    modules = [flt.Loss(entry.loss, reduction) for entry in entries]
+    data = [entry.draw(rng, 7, np.float32) for entry in entries]
+    tensors, targets = [leaves(outputs) for outputs, _ in data], [torch.tensor(y) for _, y in data]
+    (hidden, weight, bias), labels = tensors[3], targets[3]
+
+    def total():
+        parts = [module(x, y) for module, x, y in zip(modules, tensors, targets, strict=True)]
+        x = hidden.t().contiguous().t()[:, 1:]
+        parts += [
+            flt.cross_entropy(
+                x, labels % 5, bias.detach()[:5].abs(), reduction=reduction, label_smoothing=0.1
+            ),
+            flt.cross_entropy(x, x.detach().abs(), reduction=reduction),
+            flt.linear_cross_entropy(hidden, weight, labels, reduction=reduction),
+            flt.mse_loss(x, x.detach() * 2, reduction=reduction),
+            flt.gaussian_nll_loss(x, x.detach() * 2, hidden[:, 0].exp(), reduction=reduction),
+            flt.binary_cross_entropy_with_logits(x, x.detach().sigmoid() ** 2, reduction=reduction),
+        ]
+        return sum((part * part).sum() for part in parts)
+
+    inputs = [x for group in tensors for x in group]
+    eager, compiled = total(), torch.compile(total, fullgraph=True)()
+    assert_close(
+        arrays([compiled, *torch.autograd.grad(compiled, inputs)]),
+        arrays([eager, *torch.autograd.grad(eager, inputs)]),
+        1e-5,
+    )
+
+
+def test_compile_with_changing_shapes():
+    compiled = torch.compile(
+        lambda x, q: flt.cross_entropy(x, q), fullgraph=True, dynamic=True, backend="aot_eager"
+    )
+    for rows in (5, 9):
+        x, q = torch.randn(rows, 3, requires_grad=True), torch.rand(rows, 3)
+        torch.testing.assert_close(
+            torch.autograd.grad(compiled(x, q), x), torch.autograd.grad(F.cross_entropy(x, q), x)
+        )
+
+
+class Losses(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return flt.cross_entropy(torch.zeros(4096, 64), torch.zeros(4096, dtype=torch.long))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_data_loader_workers():
+    Losses()[0]
+    values = list(torch.utils.data.DataLoader(Losses(), num_workers=2, timeout=60))
+    assert_close(torch.cat(values), [math.log(64)] * 4, 1e-6)
+
+
+def test_runs_on_torchs_threads_with_the_same_bits():
+    code = """
+        import os, torch, fusedloss as fl, fusedloss.torch as flt
+        x, y = torch.randn(3000, 1000, dtype=torch.float64), torch.randint(1000, (3000,))
+        fl.set_num_threads(8)
+        values = []
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            x.exp()
+            before = len(os.listdir("/proc/self/task"))
+            values.append(flt.cross_entropy(x, y).item())
+            assert len(os.listdir("/proc/self/task")) == before
+        print(values == [fl.CrossEntropy()(x.numpy(), y.numpy())] * 2)
+    """
+    assert_same(run_python(code), "True")
