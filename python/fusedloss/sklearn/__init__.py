@@ -1,0 +1,8 @@
+"""scikit-learn estimators that fit any likelihood, and predict its whole distribution."""
+
+from fusedloss.sklearn._boosted import BoostedModel
+from fusedloss.sklearn._linear import LinearModel
+
+__all__ = ["BoostedModel", "LinearModel"]
+
+BoostedModel.__module__ = LinearModel.__module__ = __name__  # the path that pickles use

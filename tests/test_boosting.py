@@ -1,0 +1,144 @@
+"""The objective, in the real boosters' own training functions."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+
+import fusedloss as fl
+from fusedloss.boosting import Objective
+from tests.catalogue import ELEMENTWISE
+from tests.helpers import assert_close, assert_same, each
+
+lgb = pytest.importorskip("lightgbm")
+xgb = pytest.importorskip("xgboost")
+
+
+def train_lightgbm(objective, X, y, weight=None, rounds=30, rate=0.2, valid=None):
+    params = {
+        **objective.lightgbm_params,
+        "learning_rate": rate,
+        "verbose": -1,
+        "num_leaves": 4,
+        "min_data_in_leaf": 1,
+        "min_data_in_bin": 1,
+        "num_threads": 1,
+    }
+    data, history = lgb.Dataset(X, y, weight=weight), {}
+    model = lgb.train(
+        params,
+        data,
+        rounds,
+        valid_sets=[lgb.Dataset(*valid) if valid else data],
+        valid_names=["v"],
+        feval=objective.lightgbm_metric,
+        callbacks=[lgb.record_evaluation(history)],
+    )
+    return objective.outputs(model.predict(X)), history["v"]["nll"][-1]
+
+
+def train_xgboost(objective, X, y, weight=None, rounds=30, rate=0.2, valid=None):
+    params = {
+        **objective.xgboost_params,
+        "eta": rate,
+        "max_depth": 2,
+        "lambda": 0,
+        "min_child_weight": 0,
+        "nthread": 1,
+    }
+    data, history = xgb.DMatrix(X, y, weight=weight), {}
+    model = xgb.train(
+        params,
+        data,
+        rounds,
+        obj=objective,
+        custom_metric=objective.xgboost_metric,
+        evals=[(xgb.DMatrix(*valid) if valid else data, "v")],
+        evals_result=history,
+        verbose_eval=False,
+    )
+    return objective.outputs(model.predict(xgb.DMatrix(X))), history["v"]["nll"][-1]
+
+
+@pytest.fixture(params=[train_lightgbm, train_xgboost], ids=["lightgbm", "xgboost"])
+def train(request):
+    return request.param
+
+
+@each([entry for entry in ELEMENTWISE if entry.timed])
+def test_every_loss_learns(entry, train, rng):
+    X = rng.random((400, 2))
+    y = entry.draw(rng, 400)[1]
+    y = np.maximum(y, X[:, 0] > 0.5) if entry.loss._classifies else y + 3 * (X[:, 0] > 0.5)
+    objective, weights = Objective(entry.loss, y), rng.uniform(0.5, 2, 400)
+    outputs, reported = train(objective, X, y, weights, rounds=15, rate=0.1)
+    assert reported == pytest.approx(entry.loss(outputs, y, sample_weight=weights), abs=1e-5)
+    assert reported < entry.loss(objective.start, y, sample_weight=weights) - 0.05
+
+
+def test_classes(train, rng):
+    X = rng.random((300, 1))
+    y, loss = (3 * X[:, 0]).astype(int), fl.CrossEntropy()
+    assert np.mean(loss.mode(train(Objective(loss, y), X, y)[0]) == y) > 0.98
+
+
+@pytest.mark.parametrize("in_data", [True, False])
+def test_a_leaf_predicts_the_weighted_mean(in_data, train):
+    X, y, weights = (
+        np.array([[0.0], [0], [1], [1]]),
+        np.array([0.0, 10, 50, 50]),
+        np.array([9.0, 1, 1, 1]),
+    )
+    objective = Objective(fl.MSE(), y, None if in_data else weights)
+    outputs, _ = train(objective, X, y, weights if in_data else None, rounds=1, rate=1)
+    assert_close(outputs, [1, 1, 50, 50], 1e-6)
+
+
+@pytest.mark.parametrize("loss", [fl.MSE(), fl.HeteroscedasticNLL()])
+@pytest.mark.parametrize(("shift", "scale"), [(1e9, 1), (0, 1e-9), (0, 1e6)])
+def test_the_targets_units_do_not_matter(loss, shift, scale, train, rng):
+    X = rng.random((300, 2))
+    y = 4 * X[:, 0] + X[:, 1] * rng.standard_normal(300)
+    plain, moved = (
+        loss.mode(train(Objective(loss, t), X, t, rounds=10)[0]) for t in (y, shift + scale * y)
+    )
+    assert_close((moved - shift) / scale, plain, 1e-4)
+
+
+def test_validation_targets_with_a_large_offset(train, rng):
+    X, y, loss = rng.random((100, 1)), 1e9 + rng.standard_normal(100), fl.MSE()
+    objective = Objective(loss, y)
+    with pytest.warns(UserWarning, match="remember"):
+        train(objective, X, y, valid=(X[:50], y[:50]), rounds=1)
+    objective.remember(y[:50])
+    outputs, reported = train(objective, X, y, valid=(X[:50], y[:50]))
+    assert reported == pytest.approx(loss(outputs[:50], y[:50]), abs=1e-5)
+
+
+@pytest.mark.parametrize(("kind", "order"), [(np.float64, "F"), (np.float32, "C")])
+def test_buffers_and_copies(kind, order, rng):
+    y = rng.standard_normal(70_000)
+    y[0], loss = 1e3, fl.HeteroscedasticNLL()
+    objective, data = Objective(loss, y), xgb.DMatrix(np.zeros((70_000, 1)), y)
+    raw = rng.standard_normal((70_000, 2)).astype(kind, order)
+    raw.flags.writeable = False
+    grad, hess = objective(raw, data)
+    assert (grad.dtype, hess.dtype, grad.flags[order], hess.flags[order]) == (
+        "f4",
+        "f4",
+        True,
+        True,
+    )
+    g, h = loss.grad_and_hess(objective.outputs(raw), y)
+    h[:, 1] = np.maximum(h[:, 1], np.abs(g[:, 1]) / 10)
+    assert_close(-grad / hess * objective.scale, -g / h, 1e-6)
+    for twin in (copy.deepcopy(objective), pickle.loads(pickle.dumps(objective))):
+        assert_same(twin(raw, data), (grad, hess))
+
+
+def test_losses_that_cannot_be_boosted():
+    with pytest.raises(TypeError, match="only as a tuple"):
+        Objective(fl.GaussianMixtureNLL(), [1.0])
+    with pytest.raises(ValueError, match="one number for each row"):
+        Objective(fl.MSE(), np.ones((3, 2)))
