@@ -1,0 +1,1 @@
+"""The benchmark. Run `python -m bench --help` from the top of the repository."""

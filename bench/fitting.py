@@ -1,0 +1,231 @@
+"""Curvature for boosting, the estimators, and the methods that make predictions."""
+
+import warnings
+from argparse import Namespace
+from collections.abc import Iterator
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+import fusedloss as fl
+from bench.contest import OURS, Case, Contender, Contest
+from bench.kernels import classes, samples
+from fusedloss.boosting import Objective
+from tests import namespaces
+
+
+def curvature(dtype: str, order: str) -> Contest:
+    """The heteroscedastic loss at a million rows, in the type and order that a booster passes."""
+    problem = samples(dtype, "heteroscedastic", 10**6, "packed")
+    raw, y, loss = np.asarray(problem.outputs[0], order=order), problem.target, problem.loss
+
+    def numpy() -> Any:
+        grad, hess = np.empty_like(raw), np.empty_like(raw)
+        d, precision = raw[:, 0] - y, np.exp(-raw[:, 1])
+        hess[:, 0], hess[:, 1] = precision, 0.5
+        precision *= d
+        grad[:, 0] = precision
+        d *= precision
+        d *= -0.5
+        np.add(d, 0.5, out=grad[:, 1])
+        return grad, hess
+
+    def autograd() -> Contender:
+        import torch
+
+        xp, target = namespaces.for_torch(), torch.from_numpy(y)
+
+        def run() -> Any:
+            x = [torch.tensor(raw[:, p], requires_grad=True) for p in range(2)]
+            grads = torch.autograd.grad(
+                problem.textbook(xp, target, *x).sum(), x, create_graph=True
+            )
+            hess = [
+                torch.autograd.grad(g.sum(), xi, retain_graph=True)[0]
+                for g, xi in zip(grads, x, strict=True)
+            ]
+            return torch.stack(grads, 1), torch.stack(hess, 1)
+
+        return run
+
+    def whole_round() -> Contender:
+        labels = y.astype(np.float32)
+        return partial(
+            Objective(loss, y),
+            raw,
+            SimpleNamespace(get_label=lambda: labels, get_weight=lambda: None),
+        )
+
+    # Autograd gives the Hessian, not the Fisher information, so its answer is not compared.
+    return Contest(
+        {OURS: lambda: partial(loss.grad_and_hess, raw, y), "NumPy": lambda: numpy},
+        {"torch autograd": autograd, "Objective": whole_round},
+    )
+
+
+def linear_model(name: str, rows: int, columns: int) -> Contest:
+    """Each fit gives its predictions, which agree only if both have reached the optimum."""
+    from sklearn import linear_model as peers
+
+    from fusedloss.sklearn import LinearModel
+
+    rng, alpha = np.random.default_rng(0), 1e-4
+    X = rng.standard_normal((rows, columns))
+    signal = X @ rng.standard_normal((columns, 10)) / columns**0.5
+    loss, y, peer = {
+        "multinomial": (
+            fl.CrossEntropy(),
+            (2 * signal + rng.gumbel(size=signal.shape)).argmax(1),
+            partial(peers.LogisticRegression, C=1 / (alpha * rows)),
+        ),
+        "Poisson": (
+            fl.PoissonNLL(),
+            rng.poisson(np.exp(signal[:, 0])),
+            partial(peers.PoissonRegressor, alpha=alpha),
+        ),
+    }[name]
+
+    def fitted(model: Any) -> Contender:
+        return lambda: getattr(
+            model.fit(X, y), "predict_proba" if name == "multinomial" else "predict"
+        )(X[:100])
+
+    entries = {
+        f"scikit-learn, {solver}": partial(fitted, peer(solver=solver, tol=1e-7, max_iter=1000))
+        for solver in ("lbfgs", "newton-cholesky")
+    }
+    return Contest(
+        {OURS: partial(fitted, LinearModel(loss, alpha)), **entries}, tolerance=1e-4, pause=0.2
+    )
+
+
+def boosted(name: str) -> Contest:
+    """Trees of depth 3 on the same splits. The same LightGBM on a NumPy objective shows our part."""
+    from lightgbm import LGBMRegressor
+    from scipy import stats
+    from sklearn.datasets import load_diabetes, make_friedman1
+
+    from fusedloss.sklearn import BoostedModel
+
+    rng = np.random.default_rng(0)
+    if name == "diabetes":
+        X, y = load_diabetes(return_X_y=True)
+    else:
+        X, y = make_friedman1(20_000, noise=0, random_state=0)
+        y += np.exp(2 * X[:, 5] - 0.5) * rng.standard_normal(len(y))
+    train, valid, test = (
+        (X[part], y[part])
+        for part in np.split(rng.permutation(len(y)), [len(y) * 3 // 5, len(y) * 4 // 5])
+    )
+    scores: dict[str, Any] = {}
+
+    def score(label: str, predicted: Any) -> None:
+        low, high = predicted.interval(0.9)
+        scores[f"{label} NLL"] = round(-predicted.logpdf(test[1]).mean(), 3)
+        scores[f"{label} coverage"] = round(np.mean((low < test[1]) & (test[1] < high)), 3)
+
+    class InNumPy(fl.HeteroscedasticNLL):
+        def grad_and_hess(
+            self, outputs: Any, y: Any, *, sample_weight: Any = None, out: Any = None
+        ) -> Any:
+            d, precision = outputs[:, 0] - y, np.exp(-outputs[:, 1])
+            grad, hess = out or (np.empty_like(outputs), np.empty_like(outputs))
+            grad[:, 0], grad[:, 1], hess[:, 0], hess[:, 1] = (
+                d * precision,
+                0.5 - 0.5 * d * d * precision,
+                precision,
+                0.5,
+            )
+            return grad, hess
+
+    def fit(label: str, loss: fl.Loss) -> None:
+        booster = LGBMRegressor(n_estimators=3000, max_depth=3, num_leaves=8, learning_rate=0.05)
+        score(
+            label,
+            BoostedModel(loss, booster).fit(*train, eval_set=valid).predict_distribution(test[0]),
+        )
+
+    def ngboost() -> Contender:
+        from ngboost import NGBRegressor
+
+        def run() -> None:
+            model = NGBRegressor(
+                n_estimators=3000, learning_rate=0.05, verbose=False, random_state=0
+            )
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                model.fit(*train, *valid, early_stopping_rounds=50)
+            score(
+                "NGBoost",
+                stats.norm(**model.pred_dist(test[0], model.best_val_loss_itr + 1).params),
+            )
+
+        return run
+
+    entries = {OURS: lambda: partial(fit, OURS, fl.HeteroscedasticNLL()), "NGBoost": ngboost}
+    return Contest(
+        entries,
+        {"NumPy objective": lambda: partial(fit, "NumPy objective", InNumPy())},
+        notes=lambda: scores,
+    )
+
+
+def methods(name: str, n: int) -> Contest:
+    """Every other public method, beside the value with its gradient."""
+    problem = classes("float32", n, 10) if name == "cross_entropy" else samples("float32", name, n)
+    loss, y = problem.loss, problem.target
+    x = problem.outputs if len(problem.outputs) > 1 else problem.outputs[0]
+    calls = {
+        "grad_and_hess": partial(loss.grad_and_hess, x, y),
+        "mode": partial(loss.mode, x),
+        "parameters": partial(loss.parameters, x),
+        "distribution": partial(loss.distribution, x),
+        "initial_outputs": partial(loss.initial_outputs, y),
+    }
+
+    def if_defined(call: Contender) -> bool:
+        try:
+            call()
+        except NotImplementedError:
+            return False
+        return True
+
+    def discarding(call: Contender) -> Contender:
+        return lambda: (call(), None)[1]
+
+    yardsticks = {
+        method: partial(discarding, call) for method, call in calls.items() if if_defined(call)
+    }
+    return Contest({OURS: lambda: partial(loss.value_and_grad, x, y)}, yardsticks)
+
+
+def cases(options: Namespace) -> Iterator[Case]:
+    yield Case(
+        "fitting",
+        "grad_and_hess, 10^6 x 2, as LightGBM passes it",
+        partial(curvature, "float64", "F"),
+    )
+    yield Case(
+        "fitting",
+        "grad_and_hess, 10^6 x 2, as XGBoost passes it",
+        partial(curvature, "float32", "C"),
+    )
+    for name, rows, columns in [
+        ("multinomial", 200_000, 20),
+        ("multinomial", 3001, 57),
+        ("Poisson", 200_000, 20),
+    ]:
+        yield Case(
+            "fitting",
+            f"LinearModel, {name}, {rows:,} x {columns}",
+            partial(linear_model, name, rows, columns),
+            slow=True,
+        )
+    for name in ("diabetes", "Friedman 1 with varying noise"):
+        yield Case("fitting", f"BoostedModel, {name}", partial(boosted, name), slow=True)
+    names = "mse heteroscedastic binary poisson gamma negative_binomial laplace student_t mixture cross_entropy"
+    for name in names.split():
+        for n in (73, 130_001):
+            yield Case("other methods", f"{name}, {n:,}", partial(methods, name, n))
