@@ -26,6 +26,7 @@ def prepare_process(options: argparse.Namespace) -> None:
     """The libraries read these settings when they are imported."""
     for name in [name for name in os.environ if name.startswith("OPENBLAS_")]:
         del os.environ[name]  # such a setting can hold NumPy to an older CPU's kernels
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"  # XLA remarks on every slow compilation
     if options.threads:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
         os.environ["OMP_NUM_THREADS"] = str(options.threads)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -119,7 +120,7 @@ def torch_compile(problem: Problem, grad: bool) -> Contender:
     return lambda: run(outputs, *constants)[::-1] if grad else run(outputs, *constants)
 
 
-def jax_loss(problem: Problem) -> Callable[..., Any]:
+def jax_loss(problem: Problem, one_hot: bool = False) -> Callable[..., Any]:
     import jax
     import jax.numpy as jnp
     import optax
@@ -132,7 +133,11 @@ def jax_loss(problem: Problem) -> Callable[..., Any]:
         c = None if loss.class_weight is None else jnp.array(loss.class_weight, x.dtype)
         if y.shape == x.shape:
             return _mean(optax.softmax_cross_entropy(x, y), w)
-        losses = optax.softmax_cross_entropy_with_integer_labels(x, y, loss.axis)
+        if one_hot:  # no gather or scatter, which XLA fuses better for some shapes
+            hot = jax.nn.one_hot(y, x.shape[loss.axis], dtype=bool, axis=loss.axis)
+            losses = jax.nn.logsumexp(x, loss.axis) - jnp.where(hot, x, 0).sum(loss.axis)
+        else:
+            losses = optax.softmax_cross_entropy_with_integer_labels(x, y, loss.axis)
         losses = losses if c is None else losses * c[y]
         if e := loss.label_smoothing:
             log_p = jax.nn.log_softmax(x)
@@ -169,10 +174,10 @@ def _ready(result: Any) -> Any:
     return result
 
 
-def jax_jit(problem: Problem, grad: bool) -> Contender:
+def jax_jit(problem: Problem, grad: bool, one_hot: bool = False) -> Contender:
     import jax
 
-    function = jax_loss(problem)
+    function = jax_loss(problem, one_hot)
     return jitted(
         jax.value_and_grad(function) if grad else function, problem.outputs, *problem.constants
     )
@@ -185,4 +190,6 @@ def all_for(problem: Problem, grad: bool) -> dict[str, Callable[[], Contender]]:
         "JAX": jax_jit,
         **by_hand.makers_for(problem),
     }
+    if isinstance(problem.loss, fl.CrossEntropy) and problem.target.dtype.kind == "i":
+        makers["JAX, one-hot"] = partial(jax_jit, one_hot=True)
     return {name: lambda make=make: make(problem, grad) for name, make in makers.items()}

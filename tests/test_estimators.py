@@ -135,7 +135,9 @@ def test_many_sparse_columns(rng):
     assert_close(LinearModel(fl.MSE(), alpha=1e-3).fit(X, y).coef_, peer.coef_, 1e-5)
 
 
-def test_warns_when_there_is_no_maximum(rng):
+@pytest.mark.parametrize("seed", range(8))
+def test_warns_when_there_is_no_maximum(seed):
+    rng = np.random.default_rng(seed)
     one_row_apart = np.eye(30)[:, :1]
     with pytest.warns(ConvergenceWarning):
         LinearModel(HET).fit(one_row_apart, rng.standard_normal(30))

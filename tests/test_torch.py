@@ -84,7 +84,7 @@ def test_backward_twice_after_other_steps():
 
 def test_a_leaf_never_shares_a_gradient_that_is_used_again():
     x = torch.tensor([1.0, 3], requires_grad=True)
-    value = flt.mse_loss(x, torch.zeros(2))
+    value = flt.Loss(fl.MSE())(x, torch.zeros(2))
     value.backward(retain_graph=True)
     x.grad.zero_()
     value.backward()
@@ -123,8 +123,9 @@ def test_a_second_derivative_is_right_or_an_error():
 
 def test_forward_mode_is_never_silently_zero():
     with torch.autograd.forward_ad.dual_level():
-        x = torch.autograd.forward_ad.make_dual(torch.tensor([3.0]), torch.ones(1))
-        assert torch.autograd.forward_ad.unpack_dual(flt.mse_loss(x, torch.zeros(1))).tangent == 6
+        x = torch.autograd.forward_ad.make_dual(torch.zeros(1), torch.ones(1))
+        value = flt.binary_cross_entropy_with_logits(x, torch.zeros(1))
+        assert torch.autograd.forward_ad.unpack_dual(value).tangent == 0.5
         with pytest.raises(RuntimeError, match="forward-mode"):
             flt.Loss(fl.MSE())(x, torch.zeros(1))
 

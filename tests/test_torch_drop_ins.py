@@ -54,7 +54,7 @@ def test_cross_entropy(shape, reduction):
             compare("cross_entropy", x, labels, weight, ignore_index=int(labels.max()), **options)
 
 
-@pytest.mark.parametrize("shape", [(), (6,), (6, 1), (3, 4, 5)])
+@pytest.mark.parametrize("shape", [(), (6,), (5000, 1), (30, 40, 5)])
 def test_mse_and_binary(shape, reduction):
     x, y, weight = (
         leaf(*shape),
@@ -62,7 +62,8 @@ def test_mse_and_binary(shape, reduction):
         torch.rand(shape, dtype=torch.float64),
     )
     for target, w in itertools.product([y, y.detach()], [None, weight]):
-        compare("mse_loss", x, target, reduction=reduction, weight=w)
+        fused = w is not None or x.numel() > 4096
+        compare("mse_loss", x, target, reduction=reduction, weight=w, fused=fused)
     last = torch.rand(shape[-1:], dtype=torch.float64)
     for w, pos_weight in itertools.product([None, weight, last], [None, 3 * last]):
         compare(

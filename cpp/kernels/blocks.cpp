@@ -12,7 +12,7 @@ using Sums = std::vector<BroadcastSum>;
 
 template <class T>
 class Feeder {
-  static constexpr Index W = kLanes<T>, kPitch = kBlock<T> + W;
+  static constexpr Index W = kAbreast * kLanes<T>, kPitch = kBlock<T> + kLanes<T>;
 
  public:
   Feeder(const Job& job, double scale, void (*evaluate)(const Block<T>&, Totals&))
@@ -30,16 +30,20 @@ class Feeder {
     const bool weighs = job_.want == Want::kValue && job_.weight.data;
     if (!job_.weight.data) totals.weight = count;
     Index at = first;
-    if (const Index whole = count / W * W; !weighs && whole > 0 && point(block, at, whole)) {
+    Tally tally;
+    tally.add(totals);
+    // Weights that are being checked are used while they are still in cache.
+    for (Index n; (n = std::min(weighs ? 8 * kBlock<T> : count, (end - at) / W * W)) > 0 &&
+                  point(block, at, n);
+         at += n) {
+      totals = weighs ? weigh(job_, at, n) : kNoTotals;
       evaluate_(block, totals);
-      at += whole;
+      tally.add(totals);
     }
-    if (at == end) return totals;
+    if (at == end) return tally.totals();
 
     Scratch scratch;
     T* const buffers = scratch.take<T>((3 + 3 * outputs_) * kPitch);
-    Tally tally;
-    tally.add(totals);
     for (; at < end; at += kBlock<T>) {
       const Index n = std::min(kBlock<T>, end - at);
       totals = weighs ? weigh(job_, at, n) : kNoTotals;
@@ -98,7 +102,7 @@ class Feeder {
     };
     // Padding holds ones, which are in range for every loss and never slow.
     for (int i = 0; padded != count && i < 3 + outputs_; ++i) {
-      Vec<T>(i > 0).store(buffers + i * kPitch + padded - W);
+      Vec<Several<T, kAbreast>>(i > 0).store(buffers + i * kPitch + padded - W);
     }
     block.first = first, block.count = padded;
     block.weights = input(job_.weight, buffers);
@@ -151,6 +155,7 @@ Totals run(const Job& job, const Schedule& schedule, const Feeder<T>& feeder, do
     chunk = std::max(chunk, sums.emplace_back(job.shape, job.grads[p]).least_chunk());
     if (job.curvatures[p].data) sums.emplace_back(job.shape, job.curvatures[p]);
   }
+  if (!sums.empty()) chunk = round_up(chunk, kBlock<T>);
   for (BroadcastSum& sum : sums) {
     wave = std::min(wave, sum.reserve(chunk, ceil_div(job.samples, chunk)));
   }

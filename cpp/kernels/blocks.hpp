@@ -9,7 +9,10 @@ namespace fusedloss {
 template <class T>
 constexpr Index kBlock = 2048 / sizeof(T);
 
-// `count` is a whole number of vectors: the tail of a chunk is padded with samples of weight 0.
+// How many registers of samples go through a formula side by side.
+constexpr int kAbreast = isa::kFuses ? 4 : 2;
+
+// `count` is a whole number of such groups: the tail of a chunk is padded with samples of weight 0.
 // A pointer is null where the call has no such array.
 template <class T>
 struct Block {

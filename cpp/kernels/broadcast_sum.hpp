@@ -87,8 +87,8 @@ class BroadcastSum {
     Index j = 0;
     double total = 0;
     if (count >= kLanes<T>) {
-      Wide<T> lanes;
-      for (; j + kLanes<T> <= count; j += kLanes<T>) lanes += Vec<T>::load(from + j);
+      Wide<T> lanes = 0;
+      for (; j + kLanes<T> <= count; j += kLanes<T>) lanes += widen(Vec<T>::load(from + j));
       total = sum_lanes(lanes);
     }
     for (; j < count; ++j) total += from[j];

@@ -8,14 +8,15 @@
 
 namespace fusedloss {
 
-template <template <class> class Loss, class T>
+template <template <class> class Loss, class S>
 class Elementwise {
+  using T = Several<S, kAbreast>;
   static constexpr int P = Loss<T>::kOutputs, W = kLanes<T>;
   using V = Vec<T>;
   using Sample = std::array<V, P + 1>;  // the target, then the outputs
 
  public:
-  static void evaluate(const Block<T>& block, Totals& totals) {
+  static void evaluate(const Block<S>& block, Totals& totals) {
     switch (block.job.want) {
       case Want::kGrad: return run<Want::kGrad>(block, totals);
       case Want::kCurvature: return run<Want::kCurvature>(block, totals);
@@ -25,30 +26,31 @@ class Elementwise {
 
  private:
   template <Want kWant>
-  [[gnu::flatten]] static void run(const Block<T>& block, Totals& totals) {
+  [[gnu::flatten]] static void run(const Block<S>& block, Totals& totals) {
     const double* options = block.job.settings->options;
     const Loss<T> loss(options);
     const V scale = block.grad_scale;
     // Copies, because a vector store may alias anything that is reached through `block`.
-    const T* const weights = block.weights;
-    T* const values = block.values;
+    const S* const weights = block.weights;
+    S* const values = block.values;
     const auto inputs = first<P + 1>(block.inputs);
     const auto grads = first<P>(block.grads), curvatures = first<P>(block.curvatures);
 
-    Wide<T> total;
-    for (Index start = 0; start < block.count; start += kBlock<T>) {
-      Wide<T> sum;
-      for (Index i = start, end = std::min(block.count, start + kBlock<T>); i < end; i += W) {
+    Wide<S> total = 0;
+    for (Index start = 0; start < block.count; start += kBlock<S>) {
+      Wide<S> sum = 0;
+      for (Index i = start, end = std::min(block.count, start + kBlock<S>); i < end; i += W) {
         const Sample sample = load(inputs, i);
         const V weight = weights ? V::load(weights + i) : 1;
         if (rejects(loss, sample, weight)) [[unlikely]] {
           return report_from(block, i, totals);
         }
         Terms<T, P> terms = std::apply(loss, sample);
-        if constexpr (kIsFloat<T> && Loss<T>::kNeedsDouble) widen(loss, options, sample, terms);
+        if constexpr (kIsFloat<T> && Loss<T>::kNeedsDouble)
+          redo_in_double(loss, options, sample, terms);
         const auto weighted = [&](V x) FL_ALWAYS { return weights ? times_or_zero(weight, x) : x; };
         const V value = weighted(terms.value);
-        sum += value;
+        sum += widen(mean_of_registers(value));
         if (values) value.store(values + i);
         FL_UNROLL for (int p = 0; p < P; ++p) {
           if (kWant >= Want::kGrad && grads[p]) weighted(scale * terms.grad[p]).store(grads[p] + i);
@@ -57,7 +59,14 @@ class Elementwise {
       }
       total += sum;
     }
-    totals.value += sum_lanes(total);
+    totals.value += sum_lanes(total) * kAbreast;
+  }
+
+  // A mean, because a sum could overflow a float that the double total would hold.
+  static FL_INLINE Vec<S> mean_of_registers(V x) {
+    Vec<S> mean = part_of(x, 0) * (1.0 / kAbreast);
+    FL_UNROLL for (int i = 1; i < kAbreast; ++i) mean = fma(part_of(x, i), 1.0 / kAbreast, mean);
+    return mean;
   }
 
   template <int N, class Pointer>
@@ -86,22 +95,22 @@ class Elementwise {
   }
 
   // Reports the bad samples from i on. Nothing there has been overwritten by work in place.
-  [[gnu::cold, gnu::noinline]] static void report_from(const Block<T>& block, Index i,
+  [[gnu::cold, gnu::noinline]] static void report_from(const Block<S>& block, Index i,
                                                        Totals& totals) {
     const Loss<T> loss(block.job.settings->options);
     for (; i < block.count; ++i) {
       if (block.weights && block.weights[i] == 0) continue;
-      [[maybe_unused]] const auto check = [&](Argument argument, T x, Mask<T> bad) {
+      [[maybe_unused]] const auto check = [&](Argument argument, S x, Mask<T> bad) {
         if (any(bad)) report(totals, block.job, argument, block.first + i, x);
       };
-      [[maybe_unused]] const T y = block.inputs[0][i], last = block.inputs[P][i];
+      [[maybe_unused]] const S y = block.inputs[0][i], last = block.inputs[P][i];
       if constexpr (kChecksTarget) check(Argument::kTarget, y, loss.unsupported(y));
       if constexpr (kChecksOutput) check(Argument::kLastOutput, last, loss.invalid(last));
     }
   }
 
-  static FL_INLINE void widen(const Loss<T>& loss, const double* options, const Sample& sample,
-                              Terms<T, P>& terms) {
+  static FL_INLINE void redo_in_double(const Loss<T>& loss, const double* options,
+                                       const Sample& sample, Terms<T, P>& terms) {
     const Mask<T> extreme = std::apply([&](auto... v) { return loss.needs_double(v...); }, sample);
     if (!any(extreme)) [[likely]]
       return;
@@ -115,20 +124,20 @@ class Elementwise {
 
   [[gnu::cold, gnu::noinline]] static Terms<T, P> in_double(const double* options, Sample sample) {
     const Loss<double> loss(options);
-    Wide<T> value, grad[P], curvature[P];
-    _Pragma("GCC unroll 1") for (int half = 0; half < Wide<T>::kParts; ++half) {
-      std::array<Vec<double>, P + 1> wide;
-      for (int p = 0; p <= P; ++p) wide[p] = Wide<T>(sample[p]).parts[half];
-      const Terms<double, P> terms = std::apply(loss, wide);
-      value.parts[half] = terms.value;
-      for (int p = 0; p < P; ++p) {
-        grad[p].parts[half] = terms.grad[p], curvature[p].parts[half] = terms.curvature[p];
-      }
+    std::array<Wide<T>, P + 1> inputs;
+    Terms<Doubles<T>, P> wide;
+    for (int p = 0; p <= P; ++p) inputs[p] = widen(sample[p]);
+    _Pragma("GCC unroll 1") for (int i = 0; i < kRegisters<Doubles<T>>; ++i) {
+      const auto part = std::apply([&](auto... x) { return loss(part_of(x, i)...); }, inputs);
+      wide.value.raw[i] = part.value.raw[0];
+      for (int p = 0; p < P; ++p)
+        wide.grad[p].raw[i] = part.grad[p].raw[0],
+        wide.curvature[p].raw[i] = part.curvature[p].raw[0];
     }
     Terms<T, P> terms;
-    terms.value = value.narrow();
+    terms.value = narrow<T>(wide.value);
     for (int p = 0; p < P; ++p)
-      terms.grad[p] = grad[p].narrow(), terms.curvature[p] = curvature[p].narrow();
+      terms.grad[p] = narrow<T>(wide.grad[p]), terms.curvature[p] = narrow<T>(wide.curvature[p]);
     return terms;
   }
 };

@@ -10,8 +10,13 @@ namespace {
 
 // Short enough that twenty live registers stay in the first-level cache.
 constexpr Index kRun = 256;
+// Registers that lie a multiple of 4,096 bytes apart would make loads wait for unrelated stores.
+constexpr Index kPitch = kRun + 48;
 
-// A constant is one vector, read again and again.
+template <class T>
+using Group = Several<T, kAbreast>;
+
+// A constant is one group of lanes, read again and again.
 template <class T>
 struct Register {
   T* data;
@@ -24,8 +29,8 @@ using Step = void (*)(T*, const Register<T>*, const std::int32_t*, Index);
 template <class T, class Function, int... k>
 void apply(T* result, const Register<T>* registers, const std::int32_t* arguments, Index count) {
   Register<T> from[] = {registers[arguments[k]]...};
-  _Pragma("GCC unroll 2") for (const T* end = result + count; result < end; result += kLanes<T>) {
-    Vec<T>(Function()(Vec<T>::load(from[k].data)...)).store(result);
+  for (const T* end = result + count; result < end; result += kLanes<Group<T>>) {
+    Vec<Group<T>>(Function()(Vec<Group<T>>::load(from[k].data)...)).store(result);
     ((from[k].data += from[k].step), ...);
   }
 }
@@ -81,6 +86,8 @@ constexpr Operation kOperations[] = {
     FL_UNARY("log_expit", -softplus(-a).value),
     FL_UNARY("gammaln", lgamma(a)),
     FL_UNARY("digamma", digamma(a)),
+    operation<0, 1, 2>("multiply_add",
+                       [](auto a, auto b, auto c) FL_ALWAYS { return fma(a, b, c); }),
     operation<0, 1, 2>("where",
                        [](auto c, auto a, auto b) FL_ALWAYS { return select(c != 0, a, b); }),
 };
@@ -104,13 +111,13 @@ void evaluate(const Block<T>& block, Totals& totals) {
 
   Scratch scratch;
   Register<T>* registers = scratch.take<Register<T>>(program.register_count);
-  T* memory = scratch.take<T>(program.constant_count * kLanes<T> +
-                              (program.register_count - temporaries) * kRun);
+  T* memory = scratch.take<T>(program.constant_count * kLanes<Group<T>> +
+                              (program.register_count - temporaries) * kPitch);
   for (int r = inputs; r < program.register_count; ++r) {
     const bool constant = r < temporaries;
-    if (constant) Vec<T>(program.constants[r - inputs]).store(memory);
-    registers[r] = {memory, constant ? 0 : kLanes<T>};
-    memory += constant ? kLanes<T> : kRun;
+    if (constant) Vec<Group<T>>(program.constants[r - inputs]).store(memory);
+    registers[r] = {memory, constant ? 0 : kLanes<Group<T>>};
+    memory += constant ? kLanes<Group<T>> : kPitch;
   }
 
   Block<T> part(job, block.grad_scale);
@@ -119,7 +126,7 @@ void evaluate(const Block<T>& block, Totals& totals) {
     const auto from_start = [&](auto* data) { return data ? data + start : nullptr; };
     part.first = block.first + start, part.count = std::min(kRun, block.count - start);
     for (int r = 0; r < inputs; ++r)
-      registers[r] = {const_cast<T*>(block.inputs[r]) + start, kLanes<T>};
+      registers[r] = {const_cast<T*>(block.inputs[r]) + start, kLanes<Group<T>>};
     for (int i = 0; i < (differentiates ? program.length : program.value_length); ++i) {
       const Instruction& instruction = program.instructions[i];
       const Operation& op = kOperations[instruction.operation];

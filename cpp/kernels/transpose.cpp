@@ -52,8 +52,8 @@ void permute(const T* from, Index from_step, Index from_advance, T* to, Index to
 
 // Does the whole vectors of a block whose short side is dense, and moves the arguments on.
 template <class T, int K = 2>
-FL_INLINE void narrow(const T*& from, Index from_pitch, Index& lines, Index& length, T*& to,
-                      Index to_pitch) {
+FL_INLINE void thin(const T*& from, Index from_pitch, Index& lines, Index& length, T*& to,
+                    Index to_pitch) {
   constexpr int W = kLanes<T>;
   if constexpr (K <= std::max(W / 2 + 1, 3)) {
     constexpr auto each = std::make_integer_sequence<int, K>();
@@ -66,7 +66,7 @@ FL_INLINE void narrow(const T*& from, Index from_pitch, Index& lines, Index& len
       permute<ToRows<W, K>>(from, from_pitch, W, to, W, W * K, done / W, each);
       from += done, to += done * K, length -= done;
     } else {
-      narrow<T, K + 1>(from, from_pitch, lines, length, to, to_pitch);
+      thin<T, K + 1>(from, from_pitch, lines, length, to, to_pitch);
     }
   }
 }
@@ -92,7 +92,7 @@ FL_INLINE void square(const T* from, Index from_pitch, int lines, int length, T*
 template <class T>
 void transpose(const T* from, Index from_pitch, Index lines, Index length, T* to, Index to_pitch) {
   constexpr Index W = kLanes<T>;
-  narrow(from, from_pitch, lines, length, to, to_pitch);
+  thin(from, from_pitch, lines, length, to, to_pitch);
   for (Index i = 0; i < lines; i += W) {
     for (Index j = 0; j < length; j += W) {
       const int m = std::min(W, lines - i), n = std::min(W, length - j);

@@ -1,4 +1,4 @@
-// Vec<T> and Mask<T>: one register of floats or doubles. This file and vec_isa.hpp are the only
+// Vec<T> and Mask<T>: registers of floats or doubles. This file and vec_isa.hpp are the only
 // ones that know Eigen's packets or an intrinsic.
 #pragma once
 
@@ -12,71 +12,137 @@
 
 namespace fusedloss {
 
+// Vec<Several<T, N>> is N registers that go through each operation together. A long formula is
+// one chain of dependent operations, and N chains side by side keep the CPU's units busy.
+template <class T, int N>
+struct Several;
+
 template <class T>
-constexpr bool kIsFloat = std::is_same_v<T, float>;
+struct Registers {
+  using Scalar = T;
+  static constexpr int kRegisters = 1;
+};
+template <class T, int N>
+struct Registers<Several<T, N>> {
+  using Scalar = T;
+  static constexpr int kRegisters = N;
+};
+
 template <class T>
-constexpr int kLanes = isa::kLanes<T>;
+using Scalar = typename Registers<T>::Scalar;
+template <class T>
+constexpr int kRegisters = Registers<T>::kRegisters;
+template <class T>
+constexpr bool kIsFloat = std::is_same_v<Scalar<T>, float>;
+template <class T>
+constexpr int kLanes = isa::kLanes<Scalar<T>> * kRegisters<T>;
 constexpr double kInf = std::numeric_limits<double>::infinity();
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 
+#define FL_EACH_REGISTER FL_UNROLL for (int i = 0; i < kRegisters<T>; ++i)
+#define FL_RETURN_EACH(Result, ...)             \
+  Result result;                                \
+  FL_EACH_REGISTER result.raw[i] = __VA_ARGS__; \
+  return result
+
 template <class T>
 struct Mask {
-  isa::Flags<T> raw;
+  isa::Flags<Scalar<T>> raw[kRegisters<T>];
 
-  friend FL_INLINE Mask operator&(Mask a, Mask b) { return {isa::Flags<T>(a.raw & b.raw)}; }
-  friend FL_INLINE Mask operator|(Mask a, Mask b) { return {isa::Flags<T>(a.raw | b.raw)}; }
-  friend FL_INLINE Mask operator!(Mask a) { return {isa::Flags<T>(~a.raw)}; }
-  friend FL_INLINE bool any(Mask a) { return isa::any(a.raw); }
+  // clang-format off
+  friend FL_INLINE Mask operator&(Mask a, Mask b) { FL_RETURN_EACH(Mask, a.raw[i] & b.raw[i]); }
+  friend FL_INLINE Mask operator|(Mask a, Mask b) { FL_RETURN_EACH(Mask, a.raw[i] | b.raw[i]); }
+  friend FL_INLINE Mask operator!(Mask a) { FL_RETURN_EACH(Mask, ~a.raw[i]); }
+  // clang-format on
+  friend FL_INLINE bool any(Mask a) {
+    FL_EACH_REGISTER a.raw[0] |= a.raw[i];
+    return isa::any(a.raw[0]);
+  }
 };
 
 template <class T>
 struct Vec {
-  using Scalar = T;
+  using S = Scalar<T>;
   using M = Mask<T>;
-  isa::Packet<T> raw;
+  using Packet = isa::Packet<S>;
+  static constexpr int kEach = isa::kLanes<S>;
+  Packet raw[kRegisters<T>];
 
   Vec() = default;
-  FL_INLINE Vec(isa::Packet<T> packet) : raw(packet) {}
-  FL_INLINE Vec(double x) : raw(ei::pset1<isa::Packet<T>>(static_cast<T>(x))) {}
+  FL_INLINE Vec(Packet packet) { FL_EACH_REGISTER raw[i] = packet; }
+  FL_INLINE Vec(double x) : Vec(ei::pset1<Packet>(static_cast<S>(x))) {}
 
-  static FL_INLINE Vec load(const T* from) { return ei::ploadu<isa::Packet<T>>(from); }
-  FL_INLINE void store(T* to) const { ei::pstoreu(to, raw); }
-  // The first `count` lanes only; no other memory is touched.
-  static FL_INLINE Vec load(const T* from, int count, Vec fill) {
-    return isa::load_first(from, count, fill.raw);
+  static FL_INLINE Vec load(const S* from) {
+    FL_RETURN_EACH(Vec, ei::ploadu<Packet>(from + i * kEach));
   }
-  FL_INLINE void store(T* to, int count) const { isa::store_first(to, count, raw); }
-  FL_INLINE T operator[](int lane) const { return raw[lane]; }
+  FL_INLINE void store(S* to) const { FL_EACH_REGISTER ei::pstoreu(to + i * kEach, raw[i]); }
+  // The first `count` lanes of a single register; no other memory is touched.
+  static FL_INLINE Vec load(const T* from, int count, Vec fill) {
+    return isa::load_first(from, count, fill.raw[0]);
+  }
+  FL_INLINE void store(T* to, int count) const { isa::store_first(to, count, raw[0]); }
+  FL_INLINE S operator[](int lane) const { return raw[lane / kEach][lane % kEach]; }
 
-  friend FL_INLINE Vec operator+(Vec a, Vec b) { return ei::padd(a.raw, b.raw); }
-  friend FL_INLINE Vec operator-(Vec a, Vec b) { return ei::psub(a.raw, b.raw); }
-  friend FL_INLINE Vec operator*(Vec a, Vec b) { return ei::pmul(a.raw, b.raw); }
-  friend FL_INLINE Vec operator/(Vec a, Vec b) { return ei::pdiv(a.raw, b.raw); }
-  friend FL_INLINE Vec operator-(Vec a) { return -a.raw; }
+#define FL_UNARY(name, packet_function) \
+  friend FL_INLINE Vec name(Vec a) { FL_RETURN_EACH(Vec, packet_function(a.raw[i])); }
+#define FL_BINARY(Result, name, packet_function)                 \
+  friend FL_INLINE Result name(Vec a, Vec b) {                   \
+    FL_RETURN_EACH(Result, packet_function(a.raw[i], b.raw[i])); \
+  }
+  FL_UNARY(operator-, -)
+  FL_UNARY(abs, ei::pabs)
+  FL_UNARY(sqrt, ei::psqrt)
+  FL_UNARY(rint, ei::print)
+  FL_UNARY(sin, ei::psin)
+  FL_UNARY(cos, ei::pcos)
+  FL_BINARY(Vec, operator+, ei::padd)
+  FL_BINARY(Vec, operator-, ei::psub)
+  FL_BINARY(Vec, operator*, ei::pmul)
+  FL_BINARY(Vec, operator/, ei::pdiv)
+  FL_BINARY(Vec, pow, ei::generic_pow)
+  // A NaN in `a` comes through on every instruction set. One in `b` may not.
+  FL_BINARY(Vec, min, isa::min)
+  FL_BINARY(Vec, max, isa::max)
+  // a 2^b, for the whole b that vec_isa.hpp allows.
+  FL_BINARY(Vec, scale_once, isa::scale_once<S>)
+  FL_BINARY(Vec, scale_twice, isa::scale_twice<S>)
+  // As in C, only != holds for a NaN.
+  FL_BINARY(M, operator<, isa::less)
+  FL_BINARY(M, operator<=, isa::less_equal)
+  FL_BINARY(M, operator==, isa::equal)
+  FL_BINARY(M, operator!=, isa::unequal)
+#undef FL_UNARY
+#undef FL_BINARY
+  friend FL_INLINE M operator>(Vec a, Vec b) { return b < a; }
+  friend FL_INLINE M operator>=(Vec a, Vec b) { return b <= a; }
   FL_INLINE Vec& operator+=(Vec b) { return *this = *this + b; }
   FL_INLINE Vec& operator-=(Vec b) { return *this = *this - b; }
   FL_INLINE Vec& operator*=(Vec b) { return *this = *this * b; }
   // a b + c, rounded once where the instruction set can.
-  friend FL_INLINE Vec fma(Vec a, Vec b, Vec c) { return ei::pmadd(a.raw, b.raw, c.raw); }
-  friend FL_INLINE Vec abs(Vec a) { return ei::pabs(a.raw); }
-  friend FL_INLINE Vec sqrt(Vec a) { return ei::psqrt(a.raw); }
-  friend FL_INLINE Vec rint(Vec a) { return ei::print(a.raw); }
-  friend FL_INLINE Vec sin(Vec a) { return ei::psin(a.raw); }
-  friend FL_INLINE Vec cos(Vec a) { return ei::pcos(a.raw); }
-  friend FL_INLINE Vec pow(Vec a, Vec b) { return ei::generic_pow(a.raw, b.raw); }
-  // A NaN in `a` comes through on every instruction set. One in `b` may not.
-  friend FL_INLINE Vec min(Vec a, Vec b) { return isa::min(a.raw, b.raw); }
-  friend FL_INLINE Vec max(Vec a, Vec b) { return isa::max(a.raw, b.raw); }
-  friend FL_INLINE T sum_lanes(Vec a) { return ei::predux(a.raw); }
-
-  // As in C, only != holds for a NaN.
-  friend FL_INLINE M operator<(Vec a, Vec b) { return {isa::less(a.raw, b.raw)}; }
-  friend FL_INLINE M operator<=(Vec a, Vec b) { return {isa::less_equal(a.raw, b.raw)}; }
-  friend FL_INLINE M operator==(Vec a, Vec b) { return {isa::equal(a.raw, b.raw)}; }
-  friend FL_INLINE M operator!=(Vec a, Vec b) { return {isa::unequal(a.raw, b.raw)}; }
-  friend FL_INLINE M operator>(Vec a, Vec b) { return b < a; }
-  friend FL_INLINE M operator>=(Vec a, Vec b) { return b <= a; }
+  friend FL_INLINE Vec fma(Vec a, Vec b, Vec c) {
+    FL_RETURN_EACH(Vec, ei::pmadd(a.raw[i], b.raw[i], c.raw[i]));
+  }
+  // x = mantissa 2^power, with the mantissa in [0.75, 1.5).
+  friend FL_INLINE void split(Vec x, Vec& mantissa, Vec& power) {
+    FL_EACH_REGISTER isa::split<S>(x.raw[i], mantissa.raw[i], power.raw[i]);
+  }
 };
+
+template <class T>
+FL_INLINE Scalar<T> sum_lanes(Vec<T> a) {
+  FL_UNROLL for (int i = 1; i < kRegisters<T>; ++i) a.raw[0] += a.raw[i];
+  return ei::predux(a.raw[0]);
+}
+
+// One of the registers, and one register repeated.
+template <class T>
+FL_INLINE Vec<Scalar<T>> part_of(Vec<T> x, int i) {
+  return x.raw[i];
+}
+template <class T>
+FL_INLINE Vec<T> repeated(Vec<Scalar<T>> x) {
+  return x.raw[0];
+}
 
 // Lets a number stand for a vector in the functions below.
 template <class T>
@@ -84,13 +150,13 @@ using Like = std::type_identity_t<Vec<T>>;
 
 template <class T>
 FL_INLINE Vec<T> select(Mask<T> mask, Like<T> yes, Like<T> no) {
-  return isa::select(mask.raw, yes.raw, no.raw);
+  FL_RETURN_EACH(Vec<T>, isa::select(mask.raw[i], yes.raw[i], no.raw[i]));
 }
 
 // x where the mask holds, and exactly 0 elsewhere.
 template <class T>
 FL_INLINE Vec<T> keep(Mask<T> mask, Like<T> x) {
-  return isa::keep(mask.raw, x.raw);
+  FL_RETURN_EACH(Vec<T>, isa::keep(mask.raw[i], x.raw[i]));
 }
 
 // a b, where a = 0 gives 0 even if b is infinite or NaN.
@@ -104,63 +170,47 @@ FL_INLINE Vec<T> clamp(Vec<T> x, Like<T> low, Like<T> high) {
   return min(max(x, low), high);
 }
 
-template <class T>
-FL_INLINE bool holds(Mask<T> mask, int lane) {
-  return keep(mask, 1)[lane] != 0;
-}
-
 // Lane i is lane Pick::at(i) of a and b laid end to end.
 template <class Pick, class T>
 FL_INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b) {
-  return isa::shuffle<Pick, T>(a.raw, b.raw, std::make_integer_sequence<int, kLanes<T>>());
+  return isa::shuffle<Pick, T>(a.raw[0], b.raw[0], std::make_integer_sequence<int, kLanes<T>>());
 }
 
 template <class T>
 FL_INLINE void transpose_square(Vec<T> (&rows)[kLanes<T>]) {
   ei::PacketBlock<isa::Packet<T>, kLanes<T>> block;
-  FL_UNROLL for (int i = 0; i < kLanes<T>; ++i) block.packet[i] = rows[i].raw;
+  FL_UNROLL for (int i = 0; i < kLanes<T>; ++i) block.packet[i] = rows[i].raw[0];
   ei::ptranspose(block);
   FL_UNROLL for (int i = 0; i < kLanes<T>; ++i) rows[i] = block.packet[i];
 }
 
 // The lanes of a Vec<T>, in double.
 template <class T>
-struct Wide {
-  static constexpr int kParts = kIsFloat<T> ? 2 : 1;
-  Vec<double> parts[kParts];
+using Doubles = Several<double, kLanes<T> / kLanes<double>>;
+template <class T>
+using Wide = Vec<Doubles<T>>;
 
-  FL_INLINE Wide(Vec<T> x = 0) {
-    if constexpr (kIsFloat<T>) {
-      parts[0] = isa::widen_low(x.raw);
-      parts[1] = isa::widen_high(x.raw);
-    } else {
-      parts[0] = x;
-    }
+template <class T>
+FL_INLINE Wide<T> widen(Vec<T> x) {
+  if constexpr (kIsFloat<T>) {
+    Wide<T> wide;
+    FL_EACH_REGISTER wide.raw[2 * i] = isa::widen_low(x.raw[i]),
+                                  wide.raw[2 * i + 1] = isa::widen_high(x.raw[i]);
+    return wide;
+  } else {
+    FL_RETURN_EACH(Wide<T>, x.raw[i]);
   }
-  static FL_INLINE Wide load(const double* from) {
-    Wide x;
-    for (int i = 0; i < kParts; ++i) x.parts[i] = Vec<double>::load(from + i * kLanes<double>);
-    return x;
+}
+
+template <class T>
+FL_INLINE Vec<T> narrow(Wide<T> x) {
+  if constexpr (kIsFloat<T>) {
+    FL_RETURN_EACH(
+        Vec<T>, ei::pcast<isa::Packet<double>, isa::Packet<float>>(x.raw[2 * i], x.raw[2 * i + 1]));
+  } else {
+    FL_RETURN_EACH(Vec<T>, x.raw[i]);
   }
-  FL_INLINE Vec<T> narrow() const {
-    if constexpr (kIsFloat<T>) {
-      return ei::pcast<isa::Packet<double>, isa::Packet<float>>(parts[0].raw, parts[1].raw);
-    } else {
-      return parts[0];
-    }
-  }
-  FL_INLINE Wide& operator+=(const Wide& b) {
-    for (int i = 0; i < kParts; ++i) parts[i] += b.parts[i];
-    return *this;
-  }
-  friend FL_INLINE Wide operator*(Wide a, const Wide& b) {
-    for (int i = 0; i < kParts; ++i) a.parts[i] *= b.parts[i];
-    return a;
-  }
-  friend FL_INLINE double sum_lanes(const Wide& a) {
-    return sum_lanes(kParts == 2 ? a.parts[0] + a.parts[kParts - 1] : a.parts[0]);
-  }
-};
+}
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }

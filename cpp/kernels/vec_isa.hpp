@@ -30,6 +30,18 @@ constexpr int kBias = std::numeric_limits<T>::max_exponent - 1;
 template <class T>
 constexpr T kRounder = T(1.5) * T(std::int64_t{1} << kMantissaBits<T>);
 
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kRegisterFile = 32;
+#else
+constexpr int kRegisterFile = 16;
+#endif
+
+#ifdef EIGEN_VECTORIZE_FMA
+constexpr bool kFuses = true;
+#else
+constexpr bool kFuses = false;
+#endif
+
 template <class Pick, class T, int... kLane>
 FL_INLINE Packet<T> shuffle(Packet<T> a, Packet<T> b, std::integer_sequence<int, kLane...>) {
 #ifdef __clang__

@@ -5,27 +5,24 @@
 
 namespace fusedloss {
 
-template <class T>
-FL_INLINE Mask<T> finite_and_not_negative(Vec<T> x) {
-  return (x >= 0) & (x < kInf);
-}
-
 // Adds the weights of samples [first, first + count) to the totals, or reports the bad ones.
 template <class T>
 void add_weights(const Job& job, const T* weights, Index first, Index count, Totals& totals) {
   constexpr int W = kLanes<T>;
-  Wide<T> even, odd;
-  Vec<T> least = 0;
+  using Four = Several<T, 4>;
+  Wide<Four> sums = 0;
+  Vec<Four> least = 0;
   Index i = 0;
-  for (; i + 2 * W <= count; i += 2 * W) {
-    const Vec<T> a = Vec<T>::load(weights + i), b = Vec<T>::load(weights + i + W);
-    even += a, odd += b, least = min(least, min(a, b));
+  for (; i + 4 * W <= count; i += 4 * W) {
+    const Vec<Four> w = Vec<Four>::load(weights + i);
+    sums += widen(w), least = min(least, w);
   }
+  Wide<T> rest = 0;
   for (; i < count; i += W) {
-    const Vec<T> a = Vec<T>::load(weights + i, std::min<Index>(W, count - i), 0);
-    even += a, least = min(least, a);
+    const Vec<T> w = Vec<T>::load(weights + i, std::min<Index>(W, count - i), 0);
+    rest += widen(w), least = min(least, repeated<Four>(w));
   }
-  const double sum = sum_lanes(even += odd);
+  const double sum = sum_lanes(sums) + sum_lanes(rest);
   totals.weight += sum;
   if (std::isfinite(sum) && !any(least < 0)) return;
   for (i = 0; i < count; ++i) {

@@ -51,6 +51,6 @@ class Units(NamedTuple):
             share, grad, hess = share[share > 0], grad[share > 0], hess[share > 0]
         share = share / share.sum()
         curvature = share @ hess
-        curvature = np.where((curvature > 0) & np.isfinite(curvature), curvature, 1)
+        curvature = np.where(curvature > 0, np.minimum(curvature, 1e300), 1)
         dispersion = 1.0 if loss._classifies else float(share @ grad[:, 0] ** 2 / curvature[0])
         return cls(curvature, dispersion if 0 < dispersion < np.inf else 1.0)

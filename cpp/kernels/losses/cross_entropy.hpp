@@ -12,7 +12,8 @@ namespace fusedloss {
 
 template <class T>
 class CrossEntropy {
-  using V = Vec<T>;
+  using Rows = RowGroup<T>;
+  using V = Vec<Rows>;
 
  public:
   static constexpr bool kSplits = true;
@@ -28,7 +29,7 @@ class CrossEntropy {
         temperature_(job.settings->options[1]),
         cap_(job.settings->options[2]),
         z_loss_(job.settings->options[3]) {
-    const Index pitch = round_up(rows, 16);
+    const Index pitch = round_up(rows, kRowPadding);
     T* next = scratch.take<T>(10 * pitch);
     for (T** array : {&values, &per_share_, &per_mass_, &per_class_, &times_, &plus_, &leader_,
                       &fisher_, &inverse_, &top_rest_}) {
@@ -91,28 +92,29 @@ class CrossEntropy {
     return cap_ > 0 ? tile.work(kCapped) : tile.outputs[0];
   }
 
-  // The shares wait in the gradient's place, unless that would destroy logits that are read again.
+  // The shares wait in the gradient's place, unless that is slow or would destroy logits that
+  // are read again.
   template <Lanes kWay>
   Plane<T> shares(Tile<T, kWay>& tile) const {
     const bool clash = !overwrites() && tile.grads[0].data == logits(tile).data;
-    return clash ? tile.work(kShares) : tile.grads[0];
+    return clash || tile.ragged() ? tile.work(kShares) : tile.grads[0];
   }
 
   // A function from a cell to its class weights.
   auto class_weight(const Window& window) const {
     const T* weights = class_weights_ ? class_weights_ + window.column : nullptr;
-    return [=](auto cell) FL_ALWAYS { return weights ? cell.of_column(weights) : V(1); };
+    return [=](auto cell) FL_ALWAYS { return weights ? cell.of_column(weights) : 1; };
   }
 
   template <Lanes kWay>
   void cap(Tile<T, kWay>& tile) const {
     const Plane<T> x = tile.outputs[0], capped = tile.work(kCapped), slopes = tile.work(kSlopes);
-    const V cap = cap_, inverse = 1 / (cap_ * temperature_);
+    const T cap = cap_, inverse = 1 / (cap_ * temperature_);
     const Ahead next = tile.next_input;
     tile.sweep().each([=](auto cell) FL_ALWAYS {
       cell.prefetch(next);
-      const V logit = cell.load(x);
-      const Dual<T> t = tanh(logit * inverse);
+      const auto logit = cell.load(x);
+      const auto t = tanh(logit * inverse);
       cell.store(capped, select(logit == -kInf, -kInf, cap * t.value));
       cell.store(slopes, t.slope);
     });
@@ -130,10 +132,10 @@ class CrossEntropy {
   void measure_probabilities(Tile<T, kWay>& tile, const Stats<T>& stats, Totals& totals) const {
     const Plane<T> x = logits(tile), q = tile.target;
     const Window window = tile.window;
-    const V factor = inverse_temperature();
-    const auto body = [=, weight = class_weight(window)](auto cell, V max) FL_ALWAYS {
-      const V logit = cell.load(x, -kInf), probability = cell.load(q),
-              mass = weight(cell) * probability;
+    const T factor = inverse_temperature();
+    const auto body = [=, weight = class_weight(window)](auto cell, auto max) FL_ALWAYS {
+      const auto logit = cell.load(x, -kInf), probability = cell.load(q),
+                 mass = weight(cell) * probability;
       return std::array{keep(logit == max, mass), keep(logit != max, mass),
                         times_or_zero(mass, (max - logit) * factor),
                         select(probability >= 0, probability, kNaN)};
@@ -142,9 +144,9 @@ class CrossEntropy {
         .template fold<Sum, 4>(
             {stats[kTopMass], stats[kLowMass], stats[kGapSum], stats[kTargetSum]}, body,
             stats[kMax]);
-    for (Index r = 0; r < window.rows; r += kLanes<T>) {
+    for (Index r = 0; r < window.rows; r += kLanes<Rows>) {
       if (!any((V::load(targets.live + r) != 0) & !(stats.at(kTargetSum, r) < kInf))) continue;
-      for (Index i = r; i < std::min(window.rows, r + kLanes<T>); ++i) {
+      for (Index i = r; i < std::min(window.rows, r + kLanes<Rows>); ++i) {
         for (Index c = 0; c < window.columns && targets.live[i] != 0; ++c) {
           const T bad = *Cell<T, kWay>{i, c}.in(q);
           if (bad >= 0 && bad < kInf) continue;
@@ -157,10 +159,10 @@ class CrossEntropy {
   template <Lanes kWay>
   void measure_uniform(Tile<T, kWay>& tile, const Stats<T>& stats) const {
     const Plane<T> x = logits(tile);
-    const V factor = inverse_temperature() / job_.classes;
-    const auto body = [=, weight = class_weight(tile.window)](auto cell, V max) FL_ALWAYS {
-      const V logit = cell.load(x, -kInf), mass = weight(cell);
-      const Mask<T> open = logit != -kInf;
+    const T factor = inverse_temperature() / job_.classes;
+    const auto body = [=, weight = class_weight(tile.window)](auto cell, auto max) FL_ALWAYS {
+      const auto logit = cell.load(x, -kInf), mass = weight(cell);
+      const auto open = logit != -kInf;
       return std::array{keep(open, mass), keep(open, (max - logit) * factor * mass), keep(open, 1)};
     };
     tile.sweep(targets.live)
@@ -176,8 +178,8 @@ class CrossEntropy {
     const V cooling = inverse_temperature(), kept = kPlain ? 1 : 1 - smoothing_;
     const double scale = scale_ / temperature_;
     RowSum<T> sum(targets, job_.values.data ? values : nullptr);
-    Wide<T> total_weight;
-    for (Index r = 0; r < rows; r += kLanes<T>) {
+    Wide<Rows> total_weight = 0;
+    for (Index r = 0; r < rows; r += kLanes<Rows>) {
       const Normaliser<T> n(stats, r);
       const V max = stats.at(kMax, r), picked = stats.at(kPicked, r);
       const V own_mass = dense      ? stats.at(kTopMass, r) + stats.at(kLowMass, r)
@@ -204,7 +206,7 @@ class CrossEntropy {
       }
       sum.add(r, value);
       if (dense && weighted)
-        total_weight += sum.weight(r) * keep(V::load(self.targets.live + r) != 0, own_mass);
+        total_weight += sum.weight(r) * widen(keep(V::load(self.targets.live + r) != 0, own_mass));
       if (want < Want::kGrad) continue;
 
       const V factor = sum.factor(r, scale), unit = factor * n.inverse;
@@ -232,20 +234,20 @@ class CrossEntropy {
   void emit_grad(Tile<T, kWay>& tile) const {
     const Plane<T> x = logits(tile), e = shares(tile), q = tile.target, grad = tile.grads[0];
     const auto weight = class_weight(tile.window);
-    const auto complete = [=](auto cell, V g, V live, V per_class) FL_ALWAYS {
+    const auto complete = [=](auto cell, auto g, auto live, auto per_class) FL_ALWAYS {
       if (kSmooths) g -= keep(cell.load(x) != -kInf, per_class * weight(cell));
       return keep(live != 0, g);
     };
     if (!job_.probabilities) {
-      const auto body = [=](auto cell, V per_share, V live, V per_class) FL_ALWAYS {
+      const auto body = [=](auto cell, auto per_share, auto live, auto per_class) FL_ALWAYS {
         return complete(cell, cell.load(e) * per_share, live, per_class);
       };
       return fill_with_labels(tile, grad, targets.labels, times_, plus_, body, per_share_,
                               targets.live, per_class_);
     }
-    const auto body = [=](auto cell, V per_share, V live, V per_class, V per_mass, V leader,
-                          V at_leader) FL_ALWAYS {
-      const V g = fma(-per_mass, weight(cell) * cell.load(q), cell.load(e) * per_share);
+    const auto body = [=](auto cell, auto per_share, auto live, auto per_class, auto per_mass,
+                          auto leader, auto at_leader) FL_ALWAYS {
+      const auto g = fma(-per_mass, weight(cell) * cell.load(q), cell.load(e) * per_share);
       cell.store(grad,
                  complete(cell, select(cell.load(x) == leader, at_leader, g), live, per_class));
     };
@@ -256,8 +258,10 @@ class CrossEntropy {
   template <Lanes kWay>
   void emit_curvature(Tile<T, kWay>& tile) const {
     const Plane<T> e = shares(tile), curvature = tile.curvatures[0];
-    const auto body = [=](auto cell, V fisher, V inverse, V top_rest, V live) FL_ALWAYS {
-      const V share = cell.load(e), others = select(share == 1, top_rest, fma(-share, inverse, 1));
+    const auto body = [=](auto cell, auto fisher, auto inverse, auto top_rest,
+                          auto live) FL_ALWAYS {
+      const auto share = cell.load(e),
+                 others = select(share == 1, top_rest, fma(-share, inverse, 1));
       cell.store(curvature, keep(live != 0, fisher * share * others));
     };
     tile.sweep().each(body, fisher_, inverse_, top_rest_, targets.live);

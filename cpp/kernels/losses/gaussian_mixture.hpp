@@ -12,7 +12,7 @@ namespace fusedloss {
 
 template <class T>
 class GaussianMixture {
-  using V = Vec<T>;
+  using V = Vec<RowGroup<T>>;
 
  public:
   static constexpr bool kSplits = false;
@@ -22,7 +22,7 @@ class GaussianMixture {
   GaussianMixture(const Job& job, double scale, Scratch& scratch, Index rows)
       : job_(job), scale_(scale), targets_(scratch, rows), joint_(scratch, rows) {
     for (T** array : {&values, &y_, &factor_, &per_weight_, &per_posterior_, &at_top_}) {
-      *array = scratch.take<T>(round_up(rows, 16));
+      *array = scratch.take<T>(round_up(rows, kRowPadding));
     }
   }
 
@@ -41,11 +41,11 @@ class GaussianMixture {
     const auto sweep = tile.sweep(targets_.live);
     find_max(sweep, logits, prior);
     exponentiate<T>(tile, targets_.live, logits, prior[kMax], 1, tile.work(kPrior), prior);
-    const auto body = [=](auto cell, V y, V max) FL_ALWAYS {
-      const V logit = cell.load(logits, -kInf), log_std = cell.load(log_stds);
-      const ScaledExp<T> inverse_std(-log_std);
-      const V z = inverse_std.times(cell.load(means) - y);
-      const V log = select(logit == -kInf, -kInf, fma(-0.5 * z, z, logit - max - log_std));
+    const auto body = [=](auto cell, auto y, auto max) FL_ALWAYS {
+      const auto logit = cell.load(logits, -kInf), log_std = cell.load(log_stds);
+      const ScaledExp inverse_std(-log_std);
+      const auto z = inverse_std.times(cell.load(means) - y);
+      const auto log = select(logit == -kInf, -kInf, fma(-0.5 * z, z, logit - max - log_std));
       cell.store(joint, log), cell.store(pulls, inverse_std.times(z)),
           cell.store(widths, fma(-z, z, 1));
       return std::array{log};
@@ -56,7 +56,7 @@ class GaussianMixture {
 
   void finish(const Stats<T>& stats, Index rows, Totals& totals) {
     RowSum<T> sum(targets_, job_.values.data ? values : nullptr);
-    for (Index r = 0; r < rows; r += kLanes<T>) {
+    for (Index r = 0; r < rows; r += kLanes<RowGroup<T>>) {
       const Normaliser<T> prior(stats, r), joint(joint_, r);
       const V value = prior.log - joint.log - joint_.at(kMax, r) + kHalfLog2Pi;
       sum.add(r, select(joint.empty, kInf, value) + (prior.inverse - prior.inverse));
@@ -72,12 +72,13 @@ class GaussianMixture {
     const Plane<T> prior = tile.work(kPrior), joint = tile.work(kJoint);
     const Plane<T> pulls = tile.work(kPulls), widths = tile.work(kWidths);
     const auto grads = std::to_array(tile.grads), curvatures = std::to_array(tile.curvatures);
-    const auto body = [=](auto cell, V factor, V per_weight, V per_posterior, V at_top) FL_ALWAYS {
-      const V a = cell.load(prior), b = cell.load(joint), posterior = b * per_posterior;
+    const auto body = [=](auto cell, auto factor, auto per_weight, auto per_posterior,
+                          auto at_top) FL_ALWAYS {
+      const auto a = cell.load(prior), b = cell.load(joint), posterior = b * per_posterior;
       // A component that leads both would cancel, so it takes the difference of what is left.
-      const V terms[] = {select((a == 1) & (b == 1), at_top, fma(a, per_weight, -posterior)),
-                         times_or_zero(posterior, cell.load(pulls)),
-                         times_or_zero(posterior, cell.load(widths))};
+      const std::array terms = {select((a == 1) & (b == 1), at_top, fma(a, per_weight, -posterior)),
+                                times_or_zero(posterior, cell.load(pulls)),
+                                times_or_zero(posterior, cell.load(widths))};
       FL_UNROLL for (int p = 0; p < 3; ++p) {
         if (grads[p].data) cell.store(grads[p], times_or_zero(factor, terms[p]));
         if (curvatures[p].data)

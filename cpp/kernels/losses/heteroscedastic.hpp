@@ -43,7 +43,7 @@ struct Heteroscedastic : LossBase<T> {
     const Dual<T> variance = Spread::variance(spread, min_variance);
     const Standardised<T> s = from_variance(residual, variance);
     // Where the variance overflows, the minimum is lost in rounding anyway.
-    const Mask<T> huge = variance.value > std::numeric_limits<T>::max() / 4;
+    const Mask<T> huge = variance.value > std::numeric_limits<Scalar<T>>::max() / 4;
     return any(huge) ? select(huge, Spread::exact(residual, spread), s) : s;
   }
 };

@@ -19,7 +19,7 @@ struct Laplace : LossBase<T> {
     ScaledExp<T> inverse;
     static FL_INLINE Parameter fixed(double scale) {
       // The second factor puts back what rounding the logarithm to T has lost.
-      const T log = std::log(scale);
+      const Scalar<T> log = std::log(scale);
       return {log, ScaledExp<T>(-log), std::exp(static_cast<double>(log)) / scale};
     }
     V correction = 1;

@@ -8,7 +8,7 @@ namespace fusedloss {
 
 template <class T>
 class Softmax {
-  using V = Vec<T>;
+  using V = Vec<RowGroup<T>>;
 
  public:
   static constexpr bool kSplits = true;
@@ -16,7 +16,7 @@ class Softmax {
   T* values;
 
   Softmax(const Job& job, double, Scratch& scratch, Index rows)
-      : values(scratch.take<T>(round_up(rows, 16))),
+      : values(scratch.take<T>(round_up(rows, kRowPadding))),
         reduces_(job.want == Want::kValue),
         logarithm_(job.settings->options[0] != 0) {}
 
@@ -28,11 +28,11 @@ class Softmax {
   void measure(Tile<T, kWay>& tile, const Stats<T>& stats, Totals&) const {
     find_max(tile.sweep(), tile.outputs[0], stats);
     exponentiate<T>(tile, nullptr, tile.outputs[0], stats[kMax], 1,
-                    logarithm_ ? Plane<T>() : tile.grads[0], stats);
+                    logarithm_ ? Plane<T>() : shares(tile), stats);
   }
 
   void finish(const Stats<T>& stats, Index rows, Totals&) {
-    for (Index r = 0; r < rows; r += kLanes<T>) {
+    for (Index r = 0; r < rows; r += kLanes<RowGroup<T>>) {
       const Normaliser<T> n(stats, r);
       const V log = select(n.empty, -kInf, n.log);
       const V value = reduces_     ? stats.at(kMax, r) + log
@@ -46,17 +46,23 @@ class Softmax {
   void emit(Tile<T, kWay>& tile, const Stats<T>& stats, bool measured) const {
     const Plane<T> logits = tile.outputs[0], result = tile.grads[0];
     if (logarithm_) {
-      const auto shift = [=](auto cell, V max, V log)
+      const auto shift = [=](auto cell, auto max, auto log)
                              FL_ALWAYS { cell.store(result, cell.load(logits) - max - log); };
       return tile.sweep().each(shift, stats[kMax], values);
     }
-    if (!measured) exponentiate_again<T>(tile, nullptr, logits, stats[kMax], 1, result);
-    const auto scale = [=](auto cell, V inverse)
-                           FL_ALWAYS { cell.store(result, cell.load(result) * inverse); };
+    const Plane<T> e = shares(tile);
+    if (!measured) exponentiate_again<T>(tile, nullptr, logits, stats[kMax], 1, e);
+    const auto scale = [=](auto cell, auto inverse)
+                           FL_ALWAYS { cell.store(result, cell.load(e) * inverse); };
     tile.sweep().each(scale, values);
   }
 
  private:
+  template <Lanes kWay>
+  static Plane<T> shares(Tile<T, kWay>& tile) {
+    return tile.ragged() ? tile.work(0) : tile.grads[0];
+  }
+
   bool reduces_, logarithm_;
 };
 

@@ -15,7 +15,7 @@ struct ExpReduction {
       : ExpReduction(power_of(x), less_power(x, power_of(x))) {}
 
   static FL_INLINE Vec<T> power_of(Vec<T> x) {
-    return fma(x, 1 / kLog2, isa::kRounder<T>) - isa::kRounder<T>;
+    return fma(x, 1 / kLog2, isa::kRounder<Scalar<T>>) - isa::kRounder<Scalar<T>>;
   }
   static FL_INLINE Vec<T> less_power(Vec<T> x, Vec<T> power) {
     return fma(power, -kLog2Low<T>, fma(power, -kLog2High<T>, x));
@@ -24,10 +24,16 @@ struct ExpReduction {
 };
 
 // For x <= 0 only. Subnormal results may be 0, and exp(-inf) is exactly 0.
-template <class T>
+// As a float, log 2 happens to be right to 28 bits, so kQuick reduces x in one fused step. That
+// adds an error of |x| / 40 ulp, far less than rounding x has cost if x is a difference.
+template <bool kQuick = false, class T>
 FL_INLINE Vec<T> exp_nonpositive(Vec<T> x) {
-  const ExpReduction<T> r(max(x, isa::kVanishingPower<T> * kLog2));
-  return isa::scale_once<T>(r.mantissa().raw, r.power.raw);
+  using R = ExpReduction<T>;
+  x = max(x, isa::kVanishingPower<Scalar<T>> * kLog2);
+  const Vec<T> power = R::power_of(x);
+  const R r(power,
+            kQuick && kIsFloat<T> && isa::kFuses ? fma(power, -kLog2, x) : R::less_power(x, power));
+  return scale_once(r.mantissa(), power);
 }
 
 // exp(x) with its power of two kept apart, so that a product with it is right even where
@@ -36,7 +42,7 @@ template <class T>
 class ScaledExp {
  public:
   // The widest argument that two exact scalings can reach.
-  static constexpr double kLimit = (2 * isa::kBias<T> - 4) * kLog2;
+  static constexpr double kLimit = (2 * isa::kBias<Scalar<T>> - 4) * kLog2;
 
   FL_INLINE explicit ScaledExp(Vec<T> x) : r_(clamp(x, -kLimit, kLimit)) {}
   // For x = whole + twos log 2 + fraction. The parts are reduced apart, so that rounding their
@@ -61,7 +67,7 @@ class ScaledExp {
 
  private:
   FL_INLINE Vec<T> tail() const { return r_.f * r_.f * r_.curve; }
-  FL_INLINE Vec<T> scaled(Vec<T> x) const { return isa::scale_twice<T>(x.raw, r_.power.raw); }
+  FL_INLINE Vec<T> scaled(Vec<T> x) const { return scale_twice(x, r_.power); }
   ExpReduction<T> r_;
 };
 

@@ -35,7 +35,7 @@ class Log {
 
  private:
   // Leaves 1 + f in f_.
-  FL_INLINE void reduce(Vec<T> x) { isa::split<T>(x.raw, f_.raw, power_.raw); }
+  FL_INLINE void reduce(Vec<T> x) { split(x, f_, power_); }
   FL_INLINE void fit() { tail_ = f_ * f_ * rational<LogFit>(f_); }
   FL_INLINE Vec<T> low() const { return fma(power_, kLog2Low<T>, -tail_); }
   Vec<T> power_, f_, tail_;

@@ -20,8 +20,8 @@ FL_INLINE Vec<T> polynomial(const double (&c)[N], Vec<T> x) {
 
 template <template <class> class Fit, class T>
 FL_INLINE Vec<T> rational(Vec<T> x) {
-  const Vec<T> top = polynomial(Fit<T>::top, x);
-  return std::size(Fit<T>::bottom) == 1 ? top : top / polynomial(Fit<T>::bottom, x);
+  const Vec<T> top = polynomial(Fit<Scalar<T>>::top, x);
+  return std::size(Fit<Scalar<T>>::bottom) == 1 ? top : top / polynomial(Fit<Scalar<T>>::bottom, x);
 }
 
 // log 2 in two parts. The first is short, so that its product with any exponent is exact.

@@ -11,30 +11,34 @@ const T* local_labels(Tile<T, Lanes::kAcross>& tile, const double* labels) {
   T* const local = tile.row_work();
   const Window window = tile.window;
   for (Index r = 0; r < window.rows; r += kLanes<T>) {
-    Wide<T> label = Wide<T>::load(labels + r);
-    for (Vec<double>& part : label.parts) part -= static_cast<double>(window.column);
-    label.narrow().store(local + r);
+    narrow<T>(Wide<T>::load(labels + r) - static_cast<double>(window.column)).store(local + r);
   }
   return local;
 }
 
+// Across narrow rows a comparison in every cell is cheaper than a load for every row.
+template <class T, Lanes kWay>
+bool compares(const Tile<T, kWay>& tile) {
+  return kWay == Lanes::kAcross && tile.window.columns <= 2 * kLanes<T>;
+}
+
 // Calls use(row, element) for the rows whose label is in the tile.
-template <class T, class Use>
+template <Lanes kWay, class T, class Use>
 FL_INLINE void for_each_label(const Window window, Plane<T> plane, const double* labels, Use use) {
   for (Index r = 0; r < window.rows; ++r) {
     const Index column = static_cast<Index>(labels[r]) - window.column;
-    if (column >= 0 && column < window.columns) use(r, plane.data[r * plane.pitch + column]);
+    if (column >= 0 && column < window.columns) use(r, *Cell<T, kWay>{r, column}.in(plane));
   }
 }
 
 // picked[row] is the label's element of the plane, or 0 if that is in another tile.
 template <class T, Lanes kWay>
 void pick(Tile<T, kWay>& tile, Plane<T> plane, const double* labels, T* picked) {
-  if constexpr (kWay == Lanes::kAlong) {
+  if (!compares(tile)) {
     for (Index r = 0; r < tile.window.rows; r += kLanes<T>) Vec<T>(0).store(picked + r);
-    for_each_label(tile.window, plane, labels, [=](Index r, T x) { picked[r] = x; });
-  } else {
-    const auto body = [=](auto cell, Vec<T> label) FL_ALWAYS {
+    for_each_label<kWay>(tile.window, plane, labels, [=](Index r, T x) { picked[r] = x; });
+  } else if constexpr (kWay == Lanes::kAcross) {
+    const auto body = [=](auto cell, auto label) FL_ALWAYS {
       return std::array{keep(cell.column_number() == label, cell.load(plane))};
     };
     tile.sweep().template fold<Sum, 1>({picked}, body, local_labels(tile, labels));
@@ -45,15 +49,15 @@ void pick(Tile<T, kWay>& tile, Plane<T> plane, const double* labels, T* picked) 
 template <class T, Lanes kWay, class Body, class... Row>
 void fill_with_labels(Tile<T, kWay>& tile, Plane<T> plane, const double* labels, const T* times,
                       const T* plus, const Body body, const Row*... per_row) {
-  using V = Vec<T>;
-  if constexpr (kWay == Lanes::kAlong) {
+  if (!compares(tile)) {
     const auto fill = [=](auto cell, auto... own)
                           FL_ALWAYS { cell.store(plane, body(cell, own...)); };
     tile.sweep().each(fill, per_row...);
-    for_each_label(tile.window, plane, labels, [=](Index r, T& g) { g = g * times[r] + plus[r]; });
-  } else {
-    const auto fill = [=](auto cell, V label, V a, V b, auto... own) FL_ALWAYS {
-      const V g = body(cell, own...);
+    for_each_label<kWay>(tile.window, plane, labels,
+                         [=](Index r, T& g) { g = g * times[r] + plus[r]; });
+  } else if constexpr (kWay == Lanes::kAcross) {
+    const auto fill = [=](auto cell, auto label, auto a, auto b, auto... own) FL_ALWAYS {
+      const auto g = body(cell, own...);
       cell.store(plane, select(cell.column_number() == label, fma(g, a, b), g));
     };
     tile.sweep().each(fill, local_labels(tile, labels), times, plus, per_row...);

@@ -33,11 +33,15 @@ class Rows {
 
  private:
   static Index tile_rows(const Job& job) {
-    const Index fit = 16384 / sizeof(T) / std::max<Index>(job.columns, 1);
-    // Classes that lie far apart are fetched in runs of at least four cache lines.
-    const Index least = kAlong ? 1 : job.outputs[0].column_stride > 64 ? 256 / sizeof(T) : W;
-    const Index rows = std::clamp<Index>(fit, least, 256);
-    return std::min(rows < W ? rows : rows / W * W, job.samples);
+    // Across the rows a tile stays in the first-level cache. Along them the second will do.
+    const Index fit = (kAlong ? 65536 : 16384) / sizeof(T) / std::max<Index>(job.columns, 1);
+    const Index unit = kAlong ? W : kCellRegisters * W;
+    // Classes that lie far apart are fetched in runs of several cache lines.
+    const Index least = kAlong ? 1 : job.outputs[0].column_stride > 64 ? 512 / sizeof(T) : unit;
+    // A small job still needs several tiles to share between threads.
+    const Index share = std::max<Index>(job.samples / 8, 4096 / std::max<Index>(job.columns, 1));
+    const Index rows = std::clamp<Index>(std::min(fit, share), least, 512);
+    return std::min(rows < unit ? rows : rows / unit * unit, job.samples);
   }
 
   static void write_values(const Job& job, const Loss& loss, Index first, Index rows) {
@@ -126,12 +130,12 @@ Totals run_rows(const Job& job, const Schedule& schedule, double scale) {
   if (job.samples == 0) return kNoTotals;
   const View& view = job.outputs[0];
   const Index step = std::abs(step_of(job.shape, view));
-  const bool narrow = job.columns < W || (job.columns < W + W / 4 && job.columns != W);
+  const bool thin = job.columns < std::min<Index>(32, 3 * W);
   const bool crosswise = step != 0 && step < std::abs(view.column_stride) &&
                          job.shape.extent[job.shape.axes - 1] >= W / 2 &&
                          (Loss::kSplits || job.columns <= kMaxColumnsAcross);
-  return narrow || crosswise ? Rows<Loss, T, Lanes::kAcross>::run(job, schedule, scale)
-                             : Rows<Loss, T, Lanes::kAlong>::run(job, schedule, scale);
+  return thin || crosswise ? Rows<Loss, T, Lanes::kAcross>::run(job, schedule, scale)
+                           : Rows<Loss, T, Lanes::kAlong>::run(job, schedule, scale);
 }
 
 // kWeighAll finds the sum of the rows' weights before their gradients are made.

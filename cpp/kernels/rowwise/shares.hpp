@@ -24,13 +24,13 @@ template <class T, Lanes kWay>
 void exponentiate(const Tile<T, kWay>& tile, const T* live, Plane<T> logits, const T* top,
                   double inverse_temperature, Plane<T> shares, const Stats<T>& stats) {
   const Ahead first = tile.next_input, second = tile.next_grad;
-  const Vec<T> factor = inverse_temperature;
+  const T factor = inverse_temperature;
   either(shares.data, [&](auto stores) {
     either(inverse_temperature != 1, [&](auto tempered) {
-      const auto body = [=](auto cell, Vec<T> max) FL_ALWAYS {
+      const auto body = [=](auto cell, auto max) FL_ALWAYS {
         cell.prefetch(first), cell.prefetch(second);
-        const Vec<T> x = cell.load(logits, -kInf);
-        const Vec<T> share = exp_nonpositive(tempered ? (x - max) * factor : x - max);
+        const auto x = cell.load(logits, -kInf);
+        const auto share = exp_nonpositive<true>(tempered ? (x - max) * factor : x - max);
         if (stores) cell.store(shares, share);
         return std::array{share, keep(x != max, share)};
       };

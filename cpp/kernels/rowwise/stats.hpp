@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/math/log.hpp"
+#include "kernels/rowwise/sweep.hpp"
 #include "kernels/scratch.hpp"
 
 namespace fusedloss {
@@ -29,11 +30,13 @@ struct Stats {
   Index pitch;
 
   Stats(T* data, Index pitch) : data(data), pitch(pitch) {}
-  Stats(Scratch& scratch, Index rows) : pitch(round_up(rows, 16)) {
+  Stats(Scratch& scratch, Index rows) : pitch(round_up(rows, kRowPadding)) {
     data = scratch.take<T>(kStatCount * pitch);
   }
   FL_INLINE T* operator[](Stat stat) const { return data + stat * pitch; }
-  FL_INLINE Vec<T> at(Stat stat, Index row) const { return Vec<T>::load((*this)[stat] + row); }
+  FL_INLINE Vec<RowGroup<T>> at(Stat stat, Index row) const {
+    return Vec<RowGroup<T>>::load((*this)[stat] + row);
+  }
 
   // As for rows with no columns.
   void clear(T lowest = std::numeric_limits<T>::lowest()) const {
@@ -45,11 +48,11 @@ struct Stats {
 // A row's sum of shares is 1 + rest. Keeping the 1 apart keeps a confident prediction's digits.
 template <class T>
 struct Normaliser {
-  Mask<T> empty;  // every logit is -inf
-  Vec<T> rest, inverse, log;
+  Mask<RowGroup<T>> empty;  // every logit is -inf
+  Vec<RowGroup<T>> rest, inverse, log;
 
   FL_INLINE Normaliser(const Stats<T>& stats, Index row) {
-    const Vec<T> sum = stats.at(kSum, row);
+    const auto sum = stats.at(kSum, row);
     empty = sum == 0;
     // Under 1.5 exactly one logit is the maximum. Over it, subtracting 1 loses nothing.
     rest = select(sum >= 1.5, sum - 1, stats.at(kLowSum, row));
@@ -64,7 +67,9 @@ template <class T>
 class PartialStats {
  public:
   PartialStats(Index parts, Index rows, double inverse_temperature, Index classes)
-      : pitch_(round_up(rows, 16)), inverse_temperature_(inverse_temperature), classes_(classes) {
+      : pitch_(round_up(rows, kRowPadding)),
+        inverse_temperature_(inverse_temperature),
+        classes_(classes) {
     data_ = buffer_.reserve<double>(parts * kStatCount * pitch_);
   }
 
@@ -86,8 +91,8 @@ class PartialStats {
     for (Index r = 0; r < rows; r += kLanes<double>) {
       V a[kStatCount], b[kStatCount];
       FL_UNROLL for (int s = 0; s < kStatCount; ++s) {
-        a[s] = into.at(Stat(s), r);
-        FL_UNROLL for (int i = 0; i < kLanes<double>; ++i) b[s].raw[i] = from[Stat(s)][r + i];
+        a[s] = V::load(into[Stat(s)] + r);
+        FL_UNROLL for (int i = 0; i < kLanes<double>; ++i) b[s].raw[0][i] = from[Stat(s)][r + i];
       }
       const V top = max(a[kMax], b[kMax]);
       rebase(a, top), rebase(b, top);

@@ -17,53 +17,70 @@ struct Plane {
 // Where the next tile's counterpart of a cell is in memory, as steps in bytes.
 struct Ahead {
   std::uintptr_t address = 0;
-  Index row_step = 0, column_step = 0;
+  Index row_step = 0, column_step = 0, lane_step = 0;
 };
 
 // Across the rows, a tile has at most this many columns.
 constexpr Index kMaxColumnsAcross = 1024;
 
-// One vector's worth of a tile. In a partial cell only the first `count` lanes are in the row.
+template <class T>
+constexpr auto kColumnNumbers = [] {
+  std::array<T, kMaxColumnsAcross> numbers{};
+  for (Index i = 0; i < kMaxColumnsAcross; ++i) numbers[i] = i;
+  return numbers;
+}();
+
+// Some registers' worth of a tile: the next columns of a row, or the next rows of a column. In a
+// partial cell only the first `count` lanes are in the row.
 template <class T, Lanes kWay, bool kPartial = false>
 struct Cell {
+  using S = Scalar<T>;
   using V = Vec<T>;
+  static constexpr bool kAlong = kWay == Lanes::kAlong;
   Index row, column;
   int count = 0;
 
-  FL_INLINE T* in(Plane<T> plane) const {
-    return plane.data +
-           (kWay == Lanes::kAlong ? row * plane.pitch + column : column * plane.pitch + row);
+  FL_INLINE S* in(Plane<S> plane) const {
+    return plane.data + (kAlong ? row * plane.pitch + column : column * plane.pitch + row);
   }
-  FL_INLINE V load(Plane<T> plane, V fill = 0) const {
-    return kPartial ? V::load(in(plane), count, fill) : V::load(in(plane));
-  }
-  FL_INLINE void store(Plane<T> plane, V x) const {
-    kPartial ? x.store(in(plane), count) : x.store(in(plane));
+  FL_INLINE V load(Plane<S> plane, V fill = 0) const { return at(in(plane), fill); }
+  FL_INLINE void store(Plane<S> plane, V x) const {
+    if constexpr (kPartial) return x.store(in(plane), count);
+    x.store(in(plane));
   }
   // This cell's share of an array with an element for each column.
-  FL_INLINE V of_column(const T* array) const {
-    if constexpr (kWay == Lanes::kAcross) return array[column];
-    return kPartial ? V::load(array + column, count, 0) : V::load(array + column);
+  FL_INLINE V of_column(const S* array) const {
+    return kAlong ? at(array + column, 0) : V(array[column]);
   }
-  FL_INLINE V column_number() const {
-    static constexpr auto kNumbers = [] {
-      std::array<T, kMaxColumnsAcross> numbers{};
-      for (Index i = 0; i < kMaxColumnsAcross; ++i) numbers[i] = i;
-      return numbers;
-    }();
-    return of_column(kNumbers.data());
-  }
+  FL_INLINE V column_number() const { return of_column(kColumnNumbers<S>.data()); }
   FL_INLINE void prefetch(Ahead ahead) const {
     const auto address = ahead.address + row * ahead.row_step + column * ahead.column_step;
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+    // One request a cache line is enough.
+    FL_UNROLL for (int lane = 0; lane < kLanes<T>; lane += 64 / sizeof(S)) {
+      const auto next = address + lane * ahead.lane_step;
+      __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
+    }
+  }
+
+ private:
+  FL_INLINE V at(const S* data, V fill) const {
+    if constexpr (kPartial) return V::load(data, count, fill);
+    return V::load(data);
   }
 };
+
+// Arrays with an element for each row are padded to a multiple of this.
+constexpr Index kRowPadding = 64;
+
+// The arithmetic that is done once a row takes this many rows at a time.
+template <class T>
+using RowGroup = Several<T, 2>;
 
 struct Sum {
   template <class T>
   static constexpr T kIdentity = 0;
   // A long sum moves to double after this many terms in each lane.
-  static constexpr Index kRun = 32;
+  static constexpr Index kRun = 16;
   template <class T>
   static FL_INLINE Vec<T> join(Vec<T> a, Vec<T> b) {
     return a + b;
@@ -81,9 +98,14 @@ struct Max {
   }
 };
 
+// A tile across the rows has room for a whole number of cells of this many registers.
+constexpr int kCellRegisters = isa::kRegisterFile / 8;
+
+// A body gets cells of several registers where they fit, so it is generic in its vector type.
 template <class T, Lanes kWay>
 struct Sweep {
   using V = Vec<T>;
+  using Big = Several<T, kCellRegisters>;
   static constexpr int W = kLanes<T>;
   static constexpr bool kAlong = kWay == Lanes::kAlong;
 
@@ -94,11 +116,14 @@ struct Sweep {
   template <class Body, class... Row>
   [[gnu::noinline]] void each(const Body body, const Row*... per_row) const {
     const Index height = rows, width = columns;
-    for (Index r = 0; r < height; r += kAlong ? 1 : W) {
+    for (Index r = 0; r < height; r += kAlong ? 1 : kLanes<Big>) {
       [&](auto... own) FL_ALWAYS {
         Index c = 0;
-        for (; c + kStep <= width; c += kStep) body(Cell<T, kWay>{r, c}, own...);
-        if (kAlong && c < width) body(Cell<T, kWay, true>{r, c, int(width - c)}, own...);
+        for (; c + kStep <= width; c += kStep) body(Cell<Big, kWay>{r, c}, own...);
+        if constexpr (kAlong) {
+          for (; c + W <= width; c += W) body(Cell<T, kWay>{r, c}, part_of(own, 0)...);
+          if (c < width) body(Cell<T, kWay, true>{r, c, int(width - c)}, part_of(own, 0)...);
+        }
       }(of_row(per_row, r)...);
     }
   }
@@ -109,72 +134,80 @@ struct Sweep {
                               const Row*... per_row) const {
     const Index height = rows, width = columns;
     const T* const wanted = live;
-    for (Index r = 0; r < height; r += W) {
+    for (Index r = 0; r < height; r += kAlong ? W : kLanes<Big>) {
       if constexpr (kAlong) {
         V lanes[N][W];
         const int count = std::min<Index>(W, height - r);
         for (int i = 0; i < count; ++i) {
-          auto terms = identity<Op, N>();
-          if (!wanted || wanted[r + i] != 0) {
-            terms = fold_row<Op, N>(body, r + i, width, of_row(per_row, r + i)...);
-          }
+          auto terms = identity<Op, T, N>();
+          if (!wanted || wanted[r + i] != 0)
+            terms = fold_along<Op, N>(body, r + i, width, of_row(per_row, r + i)...);
           FL_UNROLL for (std::size_t n = 0; n < N; ++n) lanes[n][i] = terms[n];
         }
         FL_UNROLL for (std::size_t n = 0; n < N; ++n) join_lanes<Op>(lanes[n], count)
             .store(results[n] + r);
       } else {
-        const auto terms = fold_row<Op, N>(body, r, width, of_row(per_row, r)...);
+        const auto terms = fold_cells<Op, Big, N>(body, r, width, of_row(per_row, r)...);
         FL_UNROLL for (std::size_t n = 0; n < N; ++n) terms[n].store(results[n] + r);
       }
     }
   }
 
  private:
-  static constexpr int kStep = kAlong ? W : 1;
+  static constexpr int kStep = kAlong ? kLanes<Big> : 1;
 
-  static FL_INLINE V of_row(const T* array, Index r) {
-    return kAlong ? V(array[r]) : V::load(array + r);
+  static FL_INLINE Vec<Big> of_row(const T* array, Index r) {
+    return kAlong ? Vec<Big>(array[r]) : Vec<Big>::load(array + r);
   }
 
-  template <class Op, std::size_t N>
-  static FL_INLINE std::array<V, N> identity() {
-    std::array<V, N> terms;
-    FL_UNROLL for (V& term : terms) term = Op::template kIdentity<T>;
+  template <class Op, class U, std::size_t N>
+  static FL_INLINE std::array<Vec<U>, N> identity() {
+    std::array<Vec<U>, N> terms;
+    FL_UNROLL for (Vec<U>& term : terms) term = Op::template kIdentity<T>;
     return terms;
   }
 
-  template <class Op, std::size_t N>
-  static FL_INLINE std::array<V, N> join(std::array<V, N> a, const std::array<V, N>& b) {
-    FL_UNROLL for (std::size_t n = 0; n < N; ++n) a[n] = Op::join(a[n], b[n]);
-    return a;
+  // Joins terms into `sums`. Along a row, the registers of a term are joined first.
+  template <class Op, class U, class Term, std::size_t N>
+  static FL_INLINE void add(std::array<Vec<U>, N>& sums, std::array<Vec<Term>, N> terms) {
+    FL_UNROLL for (std::size_t n = 0; n < N; ++n) {
+      if constexpr (std::is_same_v<U, Term>) {
+        sums[n] = Op::join(sums[n], terms[n]);
+      } else {
+        V joined = part_of(terms[n], 0);
+        FL_UNROLL for (int i = 1; i < kRegisters<Term>; ++i) joined =
+            Op::join(joined, part_of(terms[n], i));
+        sums[n] = Op::join(sums[n], joined);
+      }
+    }
+  }
+
+  // Over the first `cells` big cells of row r.
+  template <class Op, class U, std::size_t N, class Body, class... Own>
+  static FL_INLINE std::array<Vec<U>, N> fold_cells(const Body& body, Index r, Index cells,
+                                                    Own... own) {
+    std::array<Wide<U>, N> earlier{};
+    for (Index i = 0;;) {
+      auto sums = identity<Op, U, N>();
+      for (const Index end = std::min(cells, i + Op::kRun); i < end; ++i) {
+        add<Op>(sums, body(Cell<Big, kWay>{r, i * kStep}, own...));
+      }
+      if (!std::is_same_v<Op, Sum> || cells <= Op::kRun) return sums;
+      FL_UNROLL for (std::size_t n = 0; n < N; ++n) { earlier[n] += widen(sums[n]); }
+      if (i < cells) continue;
+      FL_UNROLL for (std::size_t n = 0; n < N; ++n) sums[n] = narrow<U>(earlier[n]);
+      return sums;
+    }
   }
 
   template <class Op, std::size_t N, class Body, class... Own>
-  static FL_INLINE std::array<V, N> fold_row(const Body& body, Index r, Index width, Own... own) {
-    const auto at = [&](Index i) FL_ALWAYS -> std::array<V, N> {
-      return body(Cell<T, kWay>{r, i * kStep}, own...);
-    };
-    const auto add_pairs = [&](std::array<V, N> terms, Index i, Index end) FL_ALWAYS {
-      for (; i + 2 <= end; i += 2) terms = join<Op>(terms, join<Op>(at(i), at(i + 1)));
-      return terms;
-    };
-    const Index cells = width / kStep;
-    auto terms = identity<Op, N>();
-    if (!std::is_same_v<Op, Sum> || cells <= Op::kRun) {
-      terms = add_pairs(terms, 0, cells);
-    } else {
-      Wide<T> sums[N];
-      for (Index i = 0; i < cells; i += Op::kRun) {
-        const auto run = add_pairs(terms, i, std::min(cells, i + Op::kRun));
-        FL_UNROLL for (std::size_t n = 0; n < N; ++n) sums[n] += run[n];
-      }
-      FL_UNROLL for (std::size_t n = 0; n < N; ++n) terms[n] = sums[n].narrow();
-    }
-    if (cells & 1) terms = join<Op>(terms, at(cells - 1));
-    if (const int left = width - cells * kStep; kAlong && left > 0) {
-      terms = join<Op>(terms, body(Cell<T, kWay, true>{r, cells * kStep, left}, own...));
-    }
-    return terms;
+  static FL_INLINE std::array<V, N> fold_along(const Body& body, Index r, Index width, Own... own) {
+    auto sums = fold_cells<Op, T, N>(body, r, width / kStep, own...);
+    Index c = width / kStep * kStep;
+    for (; c + W <= width; c += W) add<Op>(sums, body(Cell<T, kWay>{r, c}, part_of(own, 0)...));
+    if (c < width)
+      add<Op>(sums, body(Cell<T, kWay, true>{r, c, int(width - c)}, part_of(own, 0)...));
+    return sums;
   }
 
   template <int kOffset>

@@ -1,22 +1,24 @@
 // The labels and weights of a run of rows: read, checked and masked.
 #pragma once
 
+#include "kernels/rowwise/sweep.hpp"
 #include "kernels/scratch.hpp"
 #include "kernels/weights.hpp"
 
 namespace fusedloss {
 
-// Each array is padded to whole vectors with masked rows.
+// Each array is padded to a whole RowGroup with masked rows.
 template <class T>
 struct RowTargets {
-  static constexpr int W = kLanes<T>;
+  using V = Wide<RowGroup<T>>;
+  static constexpr int kGroup = kLanes<RowGroup<T>>;
   double* weights;  // the sample weight, or 0 for a masked row
   double* labels;   // -1 for a masked row
   T* masses;        // the label's class weight, if there are class weights
   T* live;          // 0 for a masked row, else 1
 
   RowTargets(Scratch& scratch, Index rows) {
-    const Index pitch = round_up(rows, 16);
+    const Index pitch = round_up(rows, kRowPadding);
     weights = scratch.take<double>(2 * pitch), labels = weights + pitch;
     masses = scratch.take<T>(2 * pitch), live = masses + pitch;
   }
@@ -33,66 +35,75 @@ struct RowTargets {
     mark_live(rows);
   }
 
-  // Adds the rows' weights, class weights included, to the totals.
+  // Adds the rows' weights, class weights included, to the totals. Without kKeeps, that is all.
+  template <bool kKeeps = true>
   void read_labels(const Job& job, Index first, Index rows, Totals& totals) const {
-    using V = Vec<double>;
-    double *const weight = weights, *const label = labels;
-    const bool weighted = job.weight.data;
+    const RowTargets self = *this;  // a copy that no store can alias
+    const bool weighted = job.weight.data, floating = job.target.type <= Type::kFloat64;
+    const bool keeps = kKeeps || job.settings->class_weights;
     const V ignored = job.settings->ignore_index, classes = static_cast<double>(job.classes);
-    const Index padded = round_up(rows, kLanes<double>);
-    ignored.store(label + padded - kLanes<double>);
-    read_samples(job.shape, job.target, first, rows, label);
+    ignored.store(labels + round_up(rows, kGroup) - kGroup);
+    read_samples(job.shape, job.target, first, rows, labels);
     if (weighted) {
       Totals checked = kNoTotals;
-      read_samples(job.shape, job.weight, first, rows, weight);
-      add_weights(job, weight, first, rows, checked);
+      read_samples(job.shape, job.weight, first, rows, weights);
+      add_weights(job, weights, first, rows, checked);
       report(totals, checked.fault);
     }
-    const bool floating = job.target.type <= Type::kFloat64;
     V sum = 0;
-    for (Index r = 0; r < rows; r += kLanes<double>) {
-      const V y = V::load(label + r), w = weighted ? V::load(weight + r) : 1;
-      Mask<double> counts = y != ignored, valid = (y >= 0) & (y < classes);
-      if (weighted) counts = counts & (w != 0);
-      if (floating) valid = valid & (y == rint(y));
-      if (any(counts & !valid)) [[unlikely]] {
-        report_labels(job, first + r, counts & !valid, y, totals);
+    for (Index r = 0; r < rows; r += kGroup) {
+      const V y = V::load(self.labels + r), w = weighted ? V::load(self.weights + r) : 1;
+      const auto counts = weighted ? (y != ignored) & (w != 0) : y != ignored;
+      const V label = select(counts, y, -1),
+              nearest = clamp(floating ? rint(y) : y, 0, classes - 1);
+      if (any(counts & (nearest != y))) [[unlikely]] {
+        report_labels(job, first, r, totals);
+        r -= kGroup;
+        continue;
       }
-      select(counts & valid, y, -1).store(label + r);
-      keep(counts & valid, w).store(weight + r);
-      sum += keep(counts & valid, w);
+      sum += keep(counts, w);
+      if (!keeps) continue;
+      label.store(self.labels + r), keep(counts, w).store(self.weights + r);
+      narrow<RowGroup<T>>(keep(counts, 1)).store(self.live + r);
     }
     totals.weight += job.settings->class_weights ? look_up_masses(job, rows) : sum_lanes(sum);
-    mark_live(rows);
   }
 
   void mark_live(Index rows) const {
-    double* const weight = weights;
-    T* const flags = live;
-    for (Index r = rows; r % W != 0; ++r) weight[r] = 0;
-    for (Index r = 0; r < rows; r += W) {
-      Wide<T> w = Wide<T>::load(weight + r);
-      for (Vec<double>& part : w.parts) part = keep(part != 0, 1);
-      w.narrow().store(flags + r);
+    const RowTargets self = *this;
+    for (Index r = rows; r % kGroup != 0; ++r) self.weights[r] = 0;
+    for (Index r = 0; r < rows; r += kGroup) {
+      narrow<RowGroup<T>>(keep(V::load(self.weights + r) != 0, 1)).store(self.live + r);
     }
   }
 
  private:
   double look_up_masses(const Job& job, Index rows) const {
-    double sums[4] = {};
-    for (Index r = 0; r < rows; ++r) {
-      const double mass = job.settings->class_weights[std::max<Index>(labels[r], 0)];
-      masses[r] = mass;
-      sums[r % 4] += weights[r] * mass;
+    const RowTargets self = *this;
+    const double* const table = job.settings->class_weights;
+    const auto mass_of = [&](Index r)
+                             FL_ALWAYS { return table[std::max<Index>(self.labels[r], 0)]; };
+    V sum = 0;
+    for (Index r = 0; r < rows; r += kGroup) {
+      V mass;
+      FL_UNROLL for (int i = 0; i < kRegisters<Doubles<RowGroup<T>>>; ++i) {
+        FL_UNROLL for (int lane = 0; lane < V::kEach; ++lane) mass.raw[i][lane] =
+            mass_of(r + i * V::kEach + lane);
+      }
+      narrow<RowGroup<T>>(mass).store(self.masses + r);
+      sum = fma(V::load(self.weights + r), mass, sum);
     }
-    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    return sum_lanes(sum);
   }
 
-  [[gnu::cold, gnu::noinline]] static void report_labels(const Job& job, Index first,
-                                                         Mask<double> bad, Vec<double> y,
-                                                         Totals& totals) {
-    for (int lane = 0; lane < kLanes<double>; ++lane) {
-      if (holds(bad, lane)) report(totals, job, Argument::kTarget, first + lane, y[lane]);
+  // Reports the bad labels of the group at `row`, and masks the whole group.
+  [[gnu::cold, gnu::noinline]] void report_labels(const Job& job, Index first, Index row,
+                                                  Totals& totals) const {
+    for (Index r = row; r < row + kGroup; ++r) {
+      const double y = std::exchange(labels[r], job.settings->ignore_index);
+      const bool masked = y == labels[r] || (job.weight.data && weights[r] == 0);
+      if (!masked && !(y >= 0 && y < job.classes && y == std::rint(y)))
+        report(totals, job, Argument::kTarget, first + r, y);
     }
   }
 };
@@ -105,7 +116,7 @@ inline Totals weigh_labels(const Job& job, const Schedule& schedule) {
     const RowTargets<float> targets(scratch, kRows);
     Totals totals = kNoTotals;
     for (const Index end = first + count; first < end; first += kRows) {
-      targets.read_labels(job, first, std::min(kRows, end - first), totals);
+      targets.read_labels<false>(job, first, std::min(kRows, end - first), totals);
     }
     return totals;
   });
@@ -114,27 +125,26 @@ inline Totals weigh_labels(const Job& job, const Schedule& schedule) {
 // Weights the losses of the rows and adds them up.
 template <class T>
 class RowSum {
+  using Rows = RowGroup<T>;
+  using V = Vec<Rows>;
+
  public:
   RowSum(const RowTargets<T>& targets, T* values) : targets_(targets), values_(values) {}
 
-  FL_INLINE void add(Index r, Vec<T> loss) {
-    const Wide<T> weighted = weight(r) * keep(Vec<T>::load(targets_.live + r) != 0, loss);
+  FL_INLINE void add(Index r, V loss) {
+    const Wide<Rows> weighted = weight(r) * widen(keep(V::load(targets_.live + r) != 0, loss));
     sum_ += weighted;
-    if (values_) weighted.narrow().store(values_ + r);
+    if (values_) narrow<Rows>(weighted).store(values_ + r);
   }
-  FL_INLINE Wide<T> weight(Index r) const { return Wide<T>::load(targets_.weights + r); }
+  FL_INLINE Wide<Rows> weight(Index r) const { return Wide<Rows>::load(targets_.weights + r); }
   // What multiplies a row's gradient.
-  FL_INLINE Vec<T> factor(Index r, double scale) const {
-    Wide<T> w = weight(r);
-    for (Vec<double>& part : w.parts) part *= scale;
-    return w.narrow();
-  }
+  FL_INLINE V factor(Index r, double scale) const { return narrow<Rows>(weight(r) * scale); }
   double total() const { return sum_lanes(sum_); }
 
  private:
   const RowTargets<T> targets_;
   T* const values_;
-  Wide<T> sum_;
+  Wide<Rows> sum_ = 0;
 };
 
 }  // namespace fusedloss

@@ -14,15 +14,15 @@ class Tile {
 
   Window window;
   Plane<T> outputs[kMaxPlanes], target, grads[kMaxPlanes], curvatures[kMaxPlanes];
-  Ahead next_input, next_grad;
+  Ahead next_input{reinterpret_cast<std::uintptr_t>(this)}, next_grad = next_input;
 
   // An odd number of vectors to a line keeps the lines from sharing cache sets.
   Tile(const Job& job, Scratch& scratch, Index rows, Index columns)
       : job_(job),
         scratch_(scratch),
-        pitch_(kAlong ? round_up(columns, W) : (ceil_div(rows, W) | 1) * W),
+        pitch_(kAlong ? round_up(columns, W) : round_up(rows, kCellRegisters * W) + W),
         size_(pitch_ * (kAlong ? rows : columns)),
-        rows_(round_up(rows, W)) {}
+        rows_(round_up(rows, kRowPadding)) {}
 
   // With `reuse`, a gradient may share memory with the tile's copy of its output.
   void load(const Window& part, bool with_results, bool reuse) {
@@ -34,16 +34,23 @@ class Tile {
       curvatures[p] = result(job_.curvatures[p], kCurvatures + p);
     }
     if (job_.probabilities) target = input(job_.target, kTarget);
+    // A small job is in cache already, and fetching ahead would take lines from another thread.
+    if (job_.samples * job_.columns * sizeof(T) < 1 << 20) return;
     next_input = ahead(job_.outputs[0]);
-    next_grad = with_results && job_.grads[0].data ? ahead(job_.grads[0])
-                : job_.probabilities               ? ahead(job_.target)
-                                                   : next_input;
+    next_grad = job_.probabilities ? ahead(job_.target) : next_input;
+    if (with_results && job_.grads[0].data) next_grad = ahead(job_.grads[0]);
   }
 
   void store() const {
     for (int p = 0; p < job_.output_count; ++p) {
       put(job_.grads[p], grads[p]), put(job_.curvatures[p], curvatures[p]);
     }
+  }
+
+  // Whether short rows of the gradient end in partial vectors. Reading one back stalls on the
+  // overlapping store of its neighbour.
+  bool ragged() const {
+    return kAlong && grads[0].data && grads[0].pitch % W != 0 && window.columns < 16 * W;
   }
 
   // Planes and one array of rows for a loss's own use.
@@ -67,15 +74,19 @@ class Tile {
            window.column * view.column_stride;
   }
 
-  // The window where it lies, if it is a plain plane there. Across the rows it is always copied:
-  // class planes are often a power of two apart, and would evict each other.
+  // The window where it lies, if it is a plain plane there.
   Plane<T> in_place(const View& view) const {
-    const Index step = step_of(job_.shape, view);
-    const bool plain = kAlong && view.column_stride == sizeof(T) &&
-                       evenly_spaced(job_.shape, view, window.first, window.rows) &&
-                       is_native<T>(view, corner(view), step);
-    if (!plain) return {};
-    return {reinterpret_cast<T*>(corner(view)), step / Index{sizeof(T)}};
+    const Index row_step = step_of(job_.shape, view);
+    const Index step = kAlong ? view.column_stride : row_step,
+                pitch = kAlong ? row_step : view.column_stride;
+    // Many columns that lie a multiple of 1,024 bytes apart would evict each other from the cache.
+    const bool fits =
+        kAlong || (window.rows % (kCellRegisters * W) == 0 &&
+                   (pitch % 1024 != 0 || window.columns <= 8 || pitch * window.columns <= 1 << 17));
+    if (step != sizeof(T) || !fits || !evenly_spaced(job_.shape, view, window.first, window.rows))
+      return {};
+    if (!is_native<T>(view, corner(view), pitch)) return {};
+    return {reinterpret_cast<T*>(corner(view)), pitch / Index{sizeof(T)}};
   }
 
   Plane<T> input(const View& view, int slot) {
@@ -100,10 +111,13 @@ class Tile {
     const Index row_step = step_of(job_.shape, view), column_step = view.column_stride;
     const Index jump =
         window.columns < job_.columns ? window.columns * column_step : window.rows * row_step;
-    // Rows that will be transposed are fetched in memory order, a vector's worth for each cell.
+    // Rows that will be transposed are fetched in memory order, a cell's worth for each cell.
     const bool transposed = !kAlong && std::abs(column_step) < std::abs(row_step);
     return {reinterpret_cast<std::uintptr_t>(corner(view)) + jump, row_step,
-            transposed ? column_step * W : column_step};
+            transposed ? column_step * kCellRegisters * W : column_step,
+            transposed ? column_step
+            : kAlong   ? column_step
+                       : row_step};
   }
 
   const Job& job_;

@@ -9,23 +9,43 @@ _STEPS = ("less", "less_equal", "equal", "not_equal", "sign")  # whose derivativ
 
 
 class Adjoint(NamedTuple):
-    """The derivative of the result with respect to a node: plus or minus another node."""
+    """The derivative of the result with respect to a node: another node times a number."""
 
     node: int
-    negated: bool = False
+    factor: float = 1.0
     # It has come through a choice. Where it is 0, the branch was not taken, and a derivative
     # there that is infinite or NaN must not turn it into NaN.
     masked: bool = False
 
+    def scaled(self, factor: float) -> "Adjoint":
+        return self._replace(factor=self.factor * factor)
+
     def __neg__(self) -> "Adjoint":
-        return self._replace(negated=not self.negated)
+        return self.scaled(-1)
+
+
+def _is_moderate(number: float | None) -> bool:
+    """Whether a number can be carried along as a factor, with no risk of overflow."""
+    return number is not None and 1e-50 < abs(number) < 1e50
+
+
+def _settled(graph: Graph, g: Adjoint) -> int:
+    """The adjoint as one node."""
+    if (value := graph.value_of(g.node)) is not None:
+        return graph.constant(value * g.factor)
+    return g.node if g.factor == 1 else graph.add("multiply", g.node, graph.constant(g.factor))
 
 
 def _sum(graph: Graph, a: Adjoint, b: Adjoint) -> Adjoint:
-    if a.negated:
+    masked = a.masked or b.masked
+    if a.node == b.node and _is_moderate(a.factor + b.factor):
+        return Adjoint(a.node, a.factor + b.factor, masked)
+    if graph.value_of(a.node) is not None:
         a, b = b, a
-    node = graph.add("add" if a.negated == b.negated else "subtract", a.node, b.node)
-    return Adjoint(node, a.negated, a.masked or b.masked)
+    if a.factor == b.factor and graph.value_of(b.node) is None:
+        return Adjoint(graph.add("add", a.node, b.node), a.factor, masked)
+    node = graph.add("multiply_add", a.node, graph.constant(a.factor), _settled(graph, b))
+    return Adjoint(node, 1, masked)
 
 
 def _pull_back(graph: Graph, position: int, g: Adjoint) -> list[Callable[[], Adjoint] | None]:
@@ -34,20 +54,24 @@ def _pull_back(graph: Graph, position: int, g: Adjoint) -> list[Callable[[], Adj
     name, a, b, *_ = (*graph.nodes[position], None)
 
     def times(factor: int, g: Adjoint = g) -> Adjoint:
+        if (value := graph.value_of(factor)) and _is_moderate(value * g.factor):
+            return g.scaled(value)
         if graph.value_of(g.node) == 1:
             return g._replace(node=factor)
         return g._replace(node=op("times_or_zero" if g.masked else "multiply", g.node, factor))
 
     def over(divisor: int) -> Adjoint:
+        if (value := graph.value_of(divisor)) and _is_moderate(g.factor / value):
+            return g.scaled(1 / value)
         quotient = op("divide", g.node, divisor)
         return g._replace(node=op("where", g.node, quotient, number(0)) if g.masked else quotient)
 
     def chosen(when: int, yes: int, no: int) -> Adjoint:
-        return Adjoint(op("where", when, yes, no), g.negated, True)
+        return Adjoint(op("where", when, yes, no), g.factor, True)
 
     def if_less(x: int, y: int) -> Adjoint:
         """All of it where x < y, and half on a tie."""
-        tie = op("where", op("equal", x, y), times(number(0.5)).node, number(0))
+        tie = op("where", op("equal", x, y), op("multiply", g.node, number(0.5)), number(0))
         return chosen(op("less", x, y), g.node, tie)
 
     def expit_of_minus(x: int) -> int:
@@ -115,5 +139,6 @@ def gradients(graph: Graph, result: int, inputs: list[int]) -> list[int]:
                     _sum(graph, adjoints[source], share()) if source in adjoints else share()
                 )
 
-    found = (adjoints.get(position, Adjoint(graph.constant(0))) for position in inputs)
-    return [graph.add("negative", g.node) if g.negated else g.node for g in found]
+    return [
+        _settled(graph, adjoints.get(position, Adjoint(graph.constant(0)))) for position in inputs
+    ]

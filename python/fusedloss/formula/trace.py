@@ -85,6 +85,8 @@ class Traced(NDArrayOperatorsMixin):
             return _REWRITES[name](*inputs)
         if name == "power" and (simple := _simple_power(*inputs)) is not None:
             return simple
+        if name == "divide" and isinstance(inputs[1], int | float) and inputs[1] in (2, 4, 8):
+            return inputs[0] * (1 / inputs[1])  # exactly the same, and quicker
         if name not in (*_OPERATORS, *_FUNCTIONS, *SCIPY_NAMES):
             _unsupported(name)
         return self._record(name, *inputs)

@@ -114,9 +114,10 @@ def solve(loss: Loss, data: Data, alpha: float, shared: list[int]) -> Solution:
         )
         steps += taken
         units = Units.at(loss, outputs(theta), data.y, data.weights)
-        if converged:
-            # A scale that has shrunk to rounding error has stopped the fit, not a maximum.
-            converged = bool((units.curvature < 1e20 * first.curvature).all())
+        # A scale that has shrunk to rounding error is no maximum, however flat the loss is there.
+        collapsed = (units.curvature > 1e20 * first.curvature).any()
+        converged = converged and not collapsed
+        if converged or collapsed:
             break
     return Solution(theta[:, 1:].copy(), theta[:, 0] - theta[:, 1:] @ design.mean, steps, converged)
 

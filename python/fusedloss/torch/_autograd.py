@@ -14,17 +14,13 @@ _graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph
 class FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, wrt: list[int], *outputs: Tensor) -> Tensor:
-        ctx.row_axis = call.row_axis
-        ctx.deferred = (call, wrt) if is_deferred(call) else None
-        value, grads = evaluate(call, outputs, () if ctx.deferred else wrt)
-        # The inputs are saved only if they are read again, and autograd then guards them.
-        ctx.save_for_backward(
-            *(
-                (call.target, call.sample_weight, call.class_weight, *outputs)
-                if ctx.deferred
-                else grads
-            )
-        )
+        if is_deferred(call):  # the inputs are read again, so autograd must guard them
+            ctx.plan = call.row_axis, (call, wrt)
+            ctx.save_for_backward(call.target, call.sample_weight, call.class_weight, *outputs)
+            return evaluate(call, outputs, ())[0]
+        ctx.plan = call.row_axis, None
+        value, grads = evaluate(call, outputs, wrt)
+        ctx.save_for_backward(*grads)
         return value
 
     @staticmethod
@@ -33,20 +29,21 @@ class FusedLoss(torch.autograd.Function):
             raise RuntimeError(
                 "a fused loss has no second derivative; with create_graph=True, use torch's own loss"
             )
-        grads = ctx.saved_tensors
-        if ctx.deferred:
-            call, wrt = ctx.deferred
+        grads, (row_axis, deferred) = ctx.saved_tensors, ctx.plan
+        if deferred:
+            call, wrt = deferred
             return None, None, *evaluate_deferred(call, grads[3:], wrt, upstream)
         kept = _graph_is_kept()
-        if not kept and upstream.dim() == 0 and upstream.item() == 1:
+        if not kept and not upstream.ndim and upstream.item() == 1:
             return None, None, *grads
         # A float16 input's gradient is still float32 here. Autograd narrows it afterwards, so a
         # loss scale is applied before anything can underflow.
-        scale, factor = torch.mul if kept else Tensor.mul_, aligned(upstream, ctx.row_axis)
+        scale, factor = torch.mul if kept else Tensor.mul_, aligned(upstream, row_axis)
         return None, None, *(None if grad is None else scale(grad, factor) for grad in grads)
 
 
-# Function.apply adds microseconds of Python for transforms that the callers have ruled out.
+# On the way in and on the way back, torch adds microseconds of Python for cases that do not arise.
+FusedLoss._backward_cls.apply = FusedLoss.backward  # type: ignore[attr-defined]
 _apply: Any = super(torch.autograd.Function, FusedLoss).apply
 
 
@@ -60,7 +57,11 @@ def is_transformed() -> bool:
 
 
 def apply(call: Call, *outputs: Tensor) -> Tensor:
-    wrt = [p for p, x in enumerate(outputs) if x.requires_grad] if torch.is_grad_enabled() else []
+    wrt = []
+    if torch.is_grad_enabled():
+        for p in range(len(outputs)):
+            if outputs[p].requires_grad:
+                wrt.append(p)
     if torch.compiler.is_compiling():
         return apply_compiled(call, list(outputs), wrt)
     value: Tensor = _apply(call, wrt, *outputs) if wrt else evaluate(call, outputs, wrt)[0]

@@ -40,7 +40,7 @@ class Call(NamedTuple):
 def as_numpy(tensor: Tensor) -> Array:
     if tensor.dtype is torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(RAW_BFLOAT16)
-    return tensor.numpy(force=True)
+    return tensor.numpy()
 
 
 def as_tensor(array: Array) -> Tensor:
@@ -66,28 +66,27 @@ def _kernel_for(call: Call) -> Kernel:
     )
 
 
-def evaluate(call: Call, outputs: Sequence[Tensor], wrt: Sequence[int]) -> tuple[Tensor, list[Any]]:
-    """The value, and a gradient or None for each output."""
+def evaluate(call: Call, outputs: Sequence[Tensor], wrt: Sequence[int]) -> tuple[Tensor, Any]:
+    """The value, and a gradient or None for each output.
+
+    A small call spends most of its time here, so the commonest case takes the shortest way.
+    """
     _, _, _, _, _, target, weight, _, reduction, normalizer, dtype = call
-    single = len(outputs) == 1
-    value, grads = _kernel_for(call).value_and_grad(
-        as_numpy(outputs[0]) if single else tuple(map(as_numpy, outputs)),
-        as_numpy(target),
-        None if weight is None else as_numpy(weight),
-        reduction,
-        normalizer,
-        None if single and wrt else wrt,
-        None,
-        torch.get_num_threads(),
-    )
-    value = (
-        torch.from_numpy(value).to(dtype)
-        if reduction == "none"
-        else torch.scalar_tensor(value, dtype=dtype)
-    )
-    return value, [
-        None if grad is None else as_tensor(grad) for grad in ((grads,) if single else grads)
-    ]
+    run = _kernel_for(call).value_and_grad
+    y, w = as_numpy(target), None if weight is None else as_numpy(weight)
+    threads = torch.get_num_threads()
+    if wrt and len(outputs) == 1:
+        value, grad = run(as_numpy(outputs[0]), y, w, reduction, normalizer, None, None, threads)
+        grads: Any = (as_tensor(grad),)
+    else:
+        arrays = as_numpy(outputs[0]) if len(outputs) == 1 else tuple(map(as_numpy, outputs))
+        value, grads = run(arrays, y, w, reduction, normalizer, wrt, None, threads)
+        grads = [None if grad is None else as_tensor(grad) for grad in grads or [None]]
+    if reduction == "none":
+        return torch.from_numpy(value).to(dtype), grads
+    if dtype is torch.float32 and abs(value) < 3e38:
+        return torch.from_numpy(np.array(value, np.float32)), grads
+    return torch.scalar_tensor(value, dtype=dtype), grads
 
 
 def is_deferred(call: Call) -> bool:

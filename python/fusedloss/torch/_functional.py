@@ -17,6 +17,8 @@ from fusedloss.torch._call import Call
 
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _PLAIN = (Tensor, torch.nn.Parameter)
+# Up to this many squared errors, torch's one operator beats any autograd function in Python.
+_TINY = 4096
 
 
 def _kernel(name: str, *outputs: str, **arguments: Any) -> str:
@@ -36,18 +38,10 @@ _BINARY, _BINARY_WEIGHTED = (
 def _fits(inputs: tuple[Any, ...], constants: tuple[Any, ...] = ()) -> bool:
     """Whether these are ordinary CPU tensors: floating-point inputs, and constants or None."""
     for x in inputs:
-        if (
-            type(x) not in _PLAIN
-            or not x.is_cpu
-            or x.dtype not in _FLOATS
-            or x.layout != torch.strided
-            or x.is_nested
-        ):
+        if type(x) not in _PLAIN or not x.is_cpu or x.dtype not in _FLOATS:
             return False
     for x in constants:
-        if x is not None and (
-            type(x) not in _PLAIN or not x.is_cpu or x.requires_grad or x.layout != torch.strided
-        ):
+        if x is not None and (type(x) not in _PLAIN or not x.is_cpu or x.requires_grad):
             return False
     return not is_transformed()
 
@@ -56,7 +50,7 @@ def _dtype(input: Tensor, *others: Any, autocasts: bool = True) -> torch.dtype:
     """torch's promotion. Autocast widens the losses that are single operators."""
     dtype = input.dtype
     for x in others:
-        if x is not None and x.dtype != dtype and (x.dim() > 0 or input.dim() == 0):
+        if x is not None and x.dtype is not dtype and (x.dim() > 0 or input.dim() == 0):
             dtype = torch.promote_types(dtype, x.dtype)
     return (
         torch.float32
@@ -217,8 +211,10 @@ def mse_loss(
     weight: Tensor | None = None,
 ) -> Tensor:
     """`torch.nn.functional.mse_loss`, fused."""
+    tiny = weight is None and 0 < input.numel() <= _TINY and input.dtype in _FLOATS[:2]
     if (
-        size_average is None
+        not tiny
+        and size_average is None
         and reduce is None
         and _fits((input, target), (weight,))
         and target.shape == input.shape
