@@ -1,5 +1,6 @@
 """Time and memory where the data, or the logits, are too large to hold comfortably."""
 
+import contextlib
 import ctypes
 import re
 import tempfile
@@ -143,6 +144,18 @@ def tenfold(make: Callable[[int], peers.Problem], n: int) -> Contest:
     )
 
 
+def million_calls() -> Contest:
+    """A leak of one byte a call would show as a megabyte. One call in ten raises."""
+    loss, x = fl.HeteroscedasticNLL(), np.ones(20, np.float32)
+
+    def run() -> None:
+        for i in range(10**6):
+            with contextlib.suppress(ValueError):
+                loss.value_and_grad((x, 0.5), x, sample_weight=x if i % 10 else -1.0)
+
+    return with_memory(Contest({OURS: lambda: run}))
+
+
 def cases(options: Namespace) -> Iterator[Case]:
     layers = [
         (1024, 768, 50_257, False),
@@ -183,3 +196,4 @@ def cases(options: Namespace) -> Iterator[Case]:
         partial(tenfold, partial(samples, "float32", "heteroscedastic"), 2**24),
         slow=True,
     )
+    yield Case(group, "a million small calls", million_calls, slow=True)

@@ -80,9 +80,9 @@ def torch_loss(problem: Problem) -> Callable[..., Any]:
             return value + loss.z_loss * x.logsumexp(1).square().mean() if loss.z_loss else value
         if isinstance(loss, fl.GaussianMixtureNLL):
             return _mean(_mixture(xp, torch.logsumexp, y, *outputs), w)
-        if w is None and loss == fl.MSE():
+        if w is None and isinstance(loss, fl.MSE):
             return F.mse_loss(x, y)
-        if w is None and loss == fl.BinaryCrossEntropy():
+        if w is None and isinstance(loss, fl.BinaryCrossEntropy) and loss.pos_weight == 1:
             return F.binary_cross_entropy_with_logits(x, y)
         return _mean(problem.textbook(xp, y, *problem.members(outputs)), w)
 

@@ -91,7 +91,7 @@ def summary(row: Row) -> str:
     return " | ".join(cells(row)) if row["times"] else f"skipped, {row['left_out'][OURS]}"
 
 
-def _table(heads: list[str], rows: list[list[str]]) -> str:
+def table(heads: list[str], rows: list[list[str]]) -> str:
     used = [i for i in range(len(heads)) if any(row[i] for row in rows)]
     lines = [heads, ["---"] * len(heads), *rows]
     return "".join(f"| {' | '.join(line[i] for i in used)} |\n" for line in lines)
@@ -122,10 +122,10 @@ def markdown(run: Run) -> str:
                     str(sum(map(misses, rows))),
                 ]
             )
-    text += _table(["Group", "Cases", "Geometric mean", "Least", "Misses"], overview)
+    text += table(["Group", "Cases", "Geometric mean", "Least", "Misses"], overview)
     for name, rows in groups(run).items():
         heads = ["Case", OURS, "Fastest peer", "Speed-up", "Streaming pass", "Also measured"]
-        text += f"\n### {name}\n\n" + _table(heads, [[row["case"], *cells(row)] for row in rows])
+        text += f"\n### {name}\n\n" + table(heads, [[row["case"], *cells(row)] for row in rows])
     return text
 
 

@@ -65,18 +65,18 @@ def function_cases(name, dtype):
 
 def ulp_errors(name, dtype):
     x, expected = function_cases(name, dtype)
-    info, found = np.finfo(dtype), []
+    info, found = np.finfo(dtype), np.zeros(len(x))
     least = info.tiny * 8 if FUNCTIONS[name][0] == "normal results" else 0
-    for actual, right in zip(vector_function(name, x), expected, strict=True):
+    for i, (actual, right) in enumerate(zip(vector_function(name, x), expected, strict=True)):
         if least <= abs(right) < info.max:
             unit = np.spacing(dtype(max(abs(right), name == "digamma")))
-            found.append(float(abs(float(actual) - right) / float(unit)))
-    return np.nan_to_num(found, nan=np.inf)
+            found[i] = abs(float(actual) - right) / float(unit)
+    return np.nan_to_num(found, nan=np.inf), x
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_math_functions(name, dtype, isa):
-    assert ulp_errors(name, dtype).max() <= FUNCTIONS[name][1]
+    assert ulp_errors(name, dtype)[0].max() <= FUNCTIONS[name][1]
 
 
 def test_math_functions_at_special_values(dtype, isa):

@@ -1,0 +1,52 @@
+# Each target sets up what it needs in a virtual environment under .venvs.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venvs/test/bin
+WITH := PATH="$(BIN):$$PATH"
+SOURCES = $(shell find cpp tests bench -name '*.[ch]pp')
+KERNEL_CASES := ^(cross-entropy|options|regression|likelihoods|formula|softmax)
+BENCH := $(WITH) python -m bench
+
+.PHONY: demo test install lint sanitize fuzz portable bench
+
+.venvs/%/ready: pyproject.toml
+	$(PYTHON) -m venv .venvs/$*
+	.venvs/$*/bin/python -m pip install --quiet 'pip>=25.1'
+	.venvs/$*/bin/python -m pip install --quiet --group $*
+	touch $@
+
+demo: .venvs/demo/ready
+	.venvs/demo/bin/python -m pip install .
+	.venvs/demo/bin/python examples/demo.py
+
+install: .venvs/test/ready
+	$(WITH) pip install --no-build-isolation --no-deps -Cbuild-dir=build/test \
+		-Ccmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON .
+
+lint: install
+	$(WITH) ruff check .
+	$(WITH) ruff format --check .
+	$(WITH) clang-format --dry-run --Werror $(SOURCES)
+	$(WITH) mypy
+
+test: lint
+	$(WITH) pytest -q -n auto
+
+fuzz: install
+	$(WITH) FUSEDLOSS_EXAMPLES=3500 pytest -q -n auto tests/test_properties.py --hypothesis-show-statistics
+
+sanitize: .venvs/test/ready
+	$(WITH) bash tests/sanitize.sh
+
+portable: .venvs/test/ready
+	$(WITH) bash tests/portable.sh
+
+bench: install
+	$(WITH) pip install --quiet --group bench
+	$(BENCH) --output results/1-main.json
+	$(BENCH) --random 1 --output results/2-random.json
+	$(BENCH) --filter '$(KERNEL_CASES)' --every 9 --dtype float64 --output results/3-float64.json
+	$(BENCH) --filter '$(KERNEL_CASES)' --every 9 --threads 1 --output results/4-one-thread.json
+	$(BENCH) --filter '$(KERNEL_CASES)' --every 9 --avx2 --output results/5-avx2.json
+	$(BENCH) --filter '^(cross-entropy|regression)' --every 5 --out --output results/6-out.json
+	$(BENCH).report results/[1-6]-*.json
+	$(BENCH).accuracy

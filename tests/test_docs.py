@@ -1,0 +1,86 @@
+"""The manual's code runs, and the package is what the manual says."""
+
+import ast
+import pickle
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fusedloss as fl
+from tests.bounds import FUNCTIONS, LOSSES
+from tests.helpers import run_python
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.name)
+def test_code_blocks_run(page, tmp_path):
+    assert run_python("\n".join([*blocks(page), "print('ran')"]), cwd=tmp_path).endswith("ran")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            assert re.search(rf"^#+ {anchor.replace('-', '[ -]')}$", target.read_text(), re.MULTILINE | re.IGNORECASE)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("demo", "accuracy 9"), ("train_torch", "differ by at most"), ("boosted_intervals", "90% interval holds")]
+)
+def test_examples_run(name, expected, tmp_path):
+    assert expected in subprocess.check_output([sys.executable, ROOT / f"examples/{name}.py"], cwd=tmp_path, text=True)
+
+
+def test_the_benchmark_runs(tmp_path):
+    options = ["--quick", "--filter", "^cross-entropy/32 x 10,", "--output", tmp_path / "run.json"]
+    subprocess.run([sys.executable, "-m", "bench", *options], cwd=ROOT, check=True)
+    assert "32 x 10, with gradient" in (tmp_path / "run.md").read_text()
+    assert "differs" not in (tmp_path / "run.md").read_text()
+
+
+def test_all_is_the_documented_interface():
+    assert set(re.findall(r"`fl\.(\w+)", (ROOT / "docs/reference.md").read_text())) == set(fl.__all__)
+
+
+def test_the_stub_matches_the_module():
+    def names(nodes):
+        return {getattr(node, "name", None) or node.target.id for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.AnnAssign)}
+
+    def public(thing):
+        return {name for name in vars(thing) if not name.startswith("_")}
+
+    module = fl._fusedloss
+    stub = ast.parse(Path(fl.__file__).with_name("_fusedloss.pyi").read_text()).body
+    kernel = next(node for node in stub if isinstance(node, ast.ClassDef)).body
+    assert names(stub) == public(module)
+    assert names(kernel) == public(module.Kernel) | {"__init__"}
+    for owner, nodes in ((module, stub), (module.Kernel, kernel)):
+        for node in nodes:
+            if isinstance(node, ast.FunctionDef):
+                signature = getattr(owner, node.name).__doc__.splitlines()[0]
+                assert signature.count(": ") == len(node.args.posonlyargs + node.args.args)
+
+
+def test_the_documented_bounds_are_the_tested_ones():
+    page = (ROOT / "docs/accuracy.md").read_text()
+    assert all(f"| `{name}` | {span} | {bound} |" in page for name, (span, bound) in FUNCTIONS.items())
+    assert all(f"| `{name}` | {a} / {b} |" in page for name, (a, b) in LOSSES.items())
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("tests/data/*.pickle")), ids=lambda path: path.stem)
+def test_stored_pickles_open(path):
+    """Each holds triples: an object, an expression in it, and what that gave when it was stored."""
+    for stored, expression, expected in pickle.loads(path.read_bytes()):
+        np.testing.assert_allclose(eval(expression, {"x": stored, "np": np}), expected, rtol=1e-12)
