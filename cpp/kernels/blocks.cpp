@@ -25,6 +25,7 @@ class Feeder {
   Totals chunk(Index first, Index count, Index place, Sums& sums) const {
     Totals totals = kNoTotals;
     Block<T> block(job_, scale_);
+    block.ahead = job_.samples > 65536 ? kBlock<T> : 0;
     const Index end = first + count;
     // The weights are checked here unless a pass before has done it.
     const bool weighs = job_.want == Want::kValue && job_.weight.data;
@@ -33,7 +34,7 @@ class Feeder {
     Tally tally;
     tally.add(totals);
     // Weights that are being checked are used while they are still in cache.
-    for (Index n; (n = std::min(weighs ? 8 * kBlock<T> : count, (end - at) / W * W)) > 0 &&
+    for (Index n; (n = std::min(weighs ? 2 * kBlock<T> : count, (end - at) / W * W)) > 0 &&
                   point(block, at, n);
          at += n) {
       totals = weighs ? weigh(job_, at, n) : kNoTotals;

@@ -20,6 +20,7 @@ struct Block {
   const Job& job;
   double grad_scale;
   Index first, count;
+  Index ahead = 0;  // how many samples ahead to prefetch, if the arrays are not in cache
   const T* weights;
   T* values;
   const T* inputs[1 + kMaxOutputs];  // the target, then the outputs

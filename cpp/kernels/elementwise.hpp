@@ -17,29 +17,42 @@ class Elementwise {
 
  public:
   static void evaluate(const Block<S>& block, Totals& totals) {
-    switch (block.job.want) {
-      case Want::kGrad: return run<Want::kGrad>(block, totals);
-      case Want::kCurvature: return run<Want::kCurvature>(block, totals);
-      default: return run<Want::kValue>(block, totals);
-    }
+    const Want want = block.job.want;
+    if (want == Want::kCurvature) return run<Want::kCurvature, false>(block, totals);
+    // The commonest call has a loop of its own, with no branches. The baseline does without.
+    const bool plain = isa::kFuses && !block.weights && !block.values &&
+                       Loss<T>::is_plain(block.job.settings->options);
+    if (want != Want::kGrad)
+      return plain ? run<Want::kValue, true>(block, totals)
+                   : run<Want::kValue, false>(block, totals);
+    const bool all = std::find(block.grads, block.grads + P, nullptr) == block.grads + P;
+    plain&& all ? run<Want::kGrad, true>(block, totals) : run<Want::kGrad, false>(block, totals);
   }
 
  private:
-  template <Want kWant>
+  template <Want kWant, bool kPlain>
   [[gnu::flatten]] static void run(const Block<S>& block, Totals& totals) {
     const double* options = block.job.settings->options;
-    const Loss<T> loss(options);
+    Loss<T> loss(options);
+    if constexpr (kPlain) loss.make_plain();
     const V scale = block.grad_scale;
     // Copies, because a vector store may alias anything that is reached through `block`.
-    const S* const weights = block.weights;
-    S* const values = block.values;
+    const S* const weights = kPlain ? nullptr : block.weights;
+    S* const values = kPlain ? nullptr : block.values;
     const auto inputs = first<P + 1>(block.inputs);
     const auto grads = first<P>(block.grads), curvatures = first<P>(block.curvatures);
+    const Index ahead = block.ahead;
 
     Wide<S> total = 0;
     for (Index start = 0; start < block.count; start += kBlock<S>) {
       Wide<S> sum = 0;
       for (Index i = start, end = std::min(block.count, start + kBlock<S>); i < end; i += W) {
+        if (ahead) {
+          FL_UNROLL for (int p = 0; p <= P; ++p) prefetch(inputs[p] + i + ahead);
+          if (weights) prefetch(weights + i + ahead);
+          FL_UNROLL for (int p = 0; p < P * (kWant >= Want::kGrad); ++p) if (kPlain || grads[p])
+              prefetch(grads[p] + i + ahead);
+        }
         const Sample sample = load(inputs, i);
         const V weight = weights ? V::load(weights + i) : 1;
         if (rejects(loss, sample, weight)) [[unlikely]] {
@@ -53,7 +66,8 @@ class Elementwise {
         sum += widen(mean_of_registers(value));
         if (values) value.store(values + i);
         FL_UNROLL for (int p = 0; p < P; ++p) {
-          if (kWant >= Want::kGrad && grads[p]) weighted(scale * terms.grad[p]).store(grads[p] + i);
+          if (kWant >= Want::kGrad && (kPlain || grads[p]))
+            weighted(scale * terms.grad[p]).store(grads[p] + i);
           if (kWant == Want::kCurvature) weighted(terms.curvature[p]).store(curvatures[p] + i);
         }
       }
@@ -67,6 +81,11 @@ class Elementwise {
     Vec<S> mean = part_of(x, 0) * (1.0 / kAbreast);
     FL_UNROLL for (int i = 1; i < kAbreast; ++i) mean = fma(part_of(x, i), 1.0 / kAbreast, mean);
     return mean;
+  }
+
+  static FL_INLINE void prefetch(const S* group) {
+    FL_UNROLL for (int lane = 0; lane < W; lane += 64 / sizeof(S))
+        __builtin_prefetch(group + lane, 0, 3);
   }
 
   template <int N, class Pointer>
@@ -87,10 +106,13 @@ class Elementwise {
   static constexpr bool kChecksOutput = requires(Loss<T> loss, V x) { loss.invalid(x); };
 
   static FL_INLINE bool rejects(const Loss<T>& loss, const Sample& sample, V weight) {
+    [[maybe_unused]] const auto counts = [&](Mask<T> bad) FL_ALWAYS {
+      return any(bad) && any(bad & (weight != 0));
+    };
     if constexpr (kChecksTarget) {
-      if (any(loss.unsupported(sample[0]) & (weight != 0))) return true;
+      if (counts(loss.unsupported(sample[0]))) return true;
     }
-    if constexpr (kChecksOutput) return any(loss.invalid(sample[P]) & (weight != 0));
+    if constexpr (kChecksOutput) return counts(loss.invalid(sample[P]));
     return false;
   }
 

@@ -5,6 +5,7 @@
 //   operator()             (target, outputs...) to Terms; whatever a call does not need is dropped
 //   kSupport, unsupported  the targets that are an error, if there are any
 //   invalid                the values of the last output that are an error, if there are any
+//   is_plain, make_plain   whether the options are the usual ones, and those as constants
 //   needs_double           the samples that are beyond the range of float, if kNeedsDouble
 #pragma once
 
@@ -27,6 +28,8 @@ struct LossBase {
   static constexpr bool kClassTarget = false, kNeedsDouble = false;
   LossBase() = default;
   explicit LossBase(const double*) {}
+  static bool is_plain(const double*) { return true; }
+  void make_plain() {}
 };
 
 // For losses whose target is a count, whole or not. NaN is not an error.

@@ -71,9 +71,30 @@ FL_INLINE void thin(const T*& from, Index from_pitch, Index& lines, Index& lengt
   }
 }
 
+// Takes alternate blocks of kSize lanes from two vectors: their even blocks, or their odd ones.
+template <int W, int kSize, bool kOdd>
+struct Blocks {
+  static constexpr int at(int lane) {
+    return (lane & ~kSize) + kOdd * kSize + (lane & kSize ? W : 0);
+  }
+};
+
+// Swaps the off-diagonal blocks of each size in turn.
+template <class T, int kSize = kLanes<T> / 2>
+FL_INLINE void transpose_square(Vec<T>* rows) {
+  FL_UNROLL for (int i = 0; i < kLanes<T>; ++i) {
+    if (i & kSize) continue;
+    const Vec<T> a = rows[i], b = rows[i + kSize];
+    rows[i] = shuffle<Blocks<kLanes<T>, kSize, false>>(a, b);
+    rows[i + kSize] = shuffle<Blocks<kLanes<T>, kSize, true>>(a, b);
+  }
+  if constexpr (kSize > 1) transpose_square<T, kSize / 2>(rows);
+}
+
+// Inlined, each of its addresses becomes a loop variable of the caller, and they all spill.
 template <bool kAllLines, bool kAllLength, class T>
-FL_INLINE void square(const T* from, Index from_pitch, int lines, int length, T* to,
-                      Index to_pitch) {
+[[gnu::noinline]] void square(const T* from, Index from_pitch, int lines, int length, T* to,
+                              Index to_pitch) {
   Vec<T> rows[kLanes<T>];
   FL_UNROLL for (int i = 0; i < kLanes<T>; ++i, from += from_pitch) {
     rows[i] = 0;
@@ -85,6 +106,12 @@ FL_INLINE void square(const T* from, Index from_pitch, int lines, int length, T*
   FL_UNROLL for (int j = 0; j < kLanes<T>; ++j, to += to_pitch) {
     if (kAllLength || j < length) kAllLines ? rows[j].store(to) : rows[j].store(to, lines);
   }
+}
+
+// One line of a square. A few of these are quicker than the whole square.
+template <class T>
+[[gnu::noinline]] void sliver(const T* from, Index from_step, T* to, Index to_step) {
+  FL_UNROLL for (int i = 0; i < kLanes<T>; ++i) to[i * to_step] = from[i * from_step];
 }
 
 }  // namespace
@@ -100,16 +127,10 @@ void transpose(const T* from, Index from_pitch, Index lines, Index length, T* to
       T* image = to + j * to_pitch + i;
       if (m == W && n == W) {
         square<true, true>(corner, from_pitch, m, n, image, to_pitch);
-      } else if (m == W && n <= W / 4) {  // a sliver is quicker one element at a time
-        for (int b = 0; b < n; ++b) {
-          FL_UNROLL for (int a = 0; a < W; ++a) image[b * to_pitch + a] =
-              corner[a * from_pitch + b];
-        }
+      } else if (m == W && n <= W / 4) {
+        for (int b = 0; b < n; ++b) sliver(corner + b, from_pitch, image + b * to_pitch, 1);
       } else if (n == W && m <= W / 4) {
-        for (int a = 0; a < m; ++a) {
-          FL_UNROLL for (int b = 0; b < W; ++b) image[b * to_pitch + a] =
-              corner[a * from_pitch + b];
-        }
+        for (int a = 0; a < m; ++a) sliver(corner + a * from_pitch, 1, image + a, to_pitch);
       } else if (m == W) {
         square<true, false>(corner, from_pitch, m, n, image, to_pitch);
       } else if (n == W) {

@@ -50,12 +50,12 @@ struct Mask {
   isa::Flags<Scalar<T>> raw[kRegisters<T>];
 
   // clang-format off
-  friend FL_INLINE Mask operator&(Mask a, Mask b) { FL_RETURN_EACH(Mask, a.raw[i] & b.raw[i]); }
-  friend FL_INLINE Mask operator|(Mask a, Mask b) { FL_RETURN_EACH(Mask, a.raw[i] | b.raw[i]); }
-  friend FL_INLINE Mask operator!(Mask a) { FL_RETURN_EACH(Mask, ~a.raw[i]); }
+  friend FL_INLINE Mask operator&(Mask a, Mask b) { FL_RETURN_EACH(Mask, isa::both(a.raw[i], b.raw[i])); }
+  friend FL_INLINE Mask operator|(Mask a, Mask b) { FL_RETURN_EACH(Mask, isa::either(a.raw[i], b.raw[i])); }
+  friend FL_INLINE Mask operator!(Mask a) { FL_RETURN_EACH(Mask, isa::opposite(a.raw[i])); }
   // clang-format on
   friend FL_INLINE bool any(Mask a) {
-    FL_EACH_REGISTER a.raw[0] |= a.raw[i];
+    FL_UNROLL for (int i = 1; i < kRegisters<T>; ++i) a.raw[0] = isa::either(a.raw[0], a.raw[i]);
     return isa::any(a.raw[0]);
   }
 };
@@ -174,14 +174,6 @@ FL_INLINE Vec<T> clamp(Vec<T> x, Like<T> low, Like<T> high) {
 template <class Pick, class T>
 FL_INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b) {
   return isa::shuffle<Pick, T>(a.raw[0], b.raw[0], std::make_integer_sequence<int, kLanes<T>>());
-}
-
-template <class T>
-FL_INLINE void transpose_square(Vec<T> (&rows)[kLanes<T>]) {
-  ei::PacketBlock<isa::Packet<T>, kLanes<T>> block;
-  FL_UNROLL for (int i = 0; i < kLanes<T>; ++i) block.packet[i] = rows[i].raw[0];
-  ei::ptranspose(block);
-  FL_UNROLL for (int i = 0; i < kLanes<T>; ++i) rows[i] = block.packet[i];
 }
 
 // The lanes of a Vec<T>, in double.

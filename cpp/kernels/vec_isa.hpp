@@ -58,7 +58,16 @@ using Flags = std::conditional_t<sizeof(T) == 4, __mmask16, __mmask8>;
 template <class T>
 constexpr int kVanishingPower = -2 * kBias<T>;
 
-FL_INLINE bool any(unsigned flags) { return flags != 0; }
+// clang-format off
+#define FL_FLAGS(F, n)                                                  \
+  FL_INLINE F both(F a, F b) { return _kand_mask##n(a, b); }            \
+  FL_INLINE F either(F a, F b) { return _kor_mask##n(a, b); }           \
+  FL_INLINE F opposite(F a) { return _knot_mask##n(a); }                \
+  FL_INLINE bool any(F a) { return !_kortestz_mask##n##_u8(a, a); }
+FL_FLAGS(__mmask16, 16)
+FL_FLAGS(__mmask8, 8)
+#undef FL_FLAGS
+// clang-format on
 
 // clang-format off
 #define FL_AVX512(T, P, s)                                                                         \
@@ -76,7 +85,8 @@ FL_INLINE bool any(unsigned flags) { return flags != 0; }
   FL_INLINE P mantissa(P x) {                                                                      \
     return _mm512_getmant_##s(x, _MM_MANT_NORM_p75_1p5, _MM_MANTISSA_SIGN_ENUM(3));                \
   }                                                                                                \
-  FL_INLINE P exponent(P x) { return _mm512_getexp_##s(x); }
+  FL_INLINE P exponent(P x) { return _mm512_getexp_##s(x); }                                       \
+  FL_INLINE P add_where(Flags<T> m, P a, P b) { return _mm512_mask_add_##s(a, m, a, b); }
 FL_AVX512(float, __m512, ps)
 FL_AVX512(double, __m512d, pd)
 #undef FL_AVX512
@@ -94,7 +104,7 @@ FL_INLINE Packet<T> scale_twice(Packet<T> x, Packet<T> n) {
 template <class T>
 FL_INLINE void split(Packet<T> x, Packet<T>& m, Packet<T>& e) {
   m = mantissa(x);
-  e = exponent(x) + keep(less(m, ei::pset1<Packet<T>>(1)), ei::pset1<Packet<T>>(1));
+  e = add_where(less(m, ei::pset1<Packet<T>>(1)), exponent(x), ei::pset1<Packet<T>>(1));
 }
 
 FL_INLINE __m512d widen_low(__m512 x) { return _mm512_cvtps_pd(_mm512_castps512_ps256(x)); }
@@ -115,6 +125,9 @@ template <class P> FL_INLINE auto equal(P a, P b) { return a == b; }
 template <class P> FL_INLINE auto unequal(P a, P b) { return a != b; }
 template <class B, class P> FL_INLINE P select(B m, P yes, P no) { return ei::pselect(P(m), yes, no); }
 template <class B, class P> FL_INLINE P keep(B m, P x) { return ei::pand(P(m), x); }
+template <class B> FL_INLINE B both(B a, B b) { return a & b; }
+template <class B> FL_INLINE B either(B a, B b) { return a | b; }
+template <class B> FL_INLINE B opposite(B a) { return ~a; }
 template <class B> FL_INLINE bool any(B m) { return ei::predux_any(Packet<float>(m)); }
 // clang-format on
 

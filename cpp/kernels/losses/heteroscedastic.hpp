@@ -22,6 +22,14 @@ struct Heteroscedastic : LossBase<T> {
         has_min_variance(options[0] > 0),
         has_beta(options[1] != 0) {}
 
+  static bool is_plain(const double* options) {
+    return (options[0] > 0) == Spread::kClamps && options[1] == 0;
+  }
+  FL_INLINE void make_plain() {
+    has_min_variance = Spread::kClamps, has_beta = false;
+    if (!has_min_variance) min_variance = 0;
+  }
+
   FL_INLINE Mask<T> invalid(V spread) const { return Spread::invalid(spread, min_variance); }
 
   FL_INLINE Terms<T, 2> operator()(V y, V mean, V spread) const {

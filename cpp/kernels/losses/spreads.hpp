@@ -2,6 +2,7 @@
 //   exact(residual, x)     with no minimum. It never forms a variance that could leave the range.
 //   variance(x, minimum)   and its slope, with the minimum added
 //   invalid(x, minimum)    where that variance is not positive
+//   kClamps                whether it usually has a minimum
 #pragma once
 
 #include "kernels/math/log.hpp"
@@ -39,6 +40,7 @@ FL_INLINE Standardised<T> from_std(Vec<T> residual, Dual<T> s) {
 // variance = exp(x)^kPower: the log variance or the log standard deviation.
 template <int kPower>
 struct LogSpread {
+  static constexpr bool kClamps = false;
   template <class T>
   static FL_INLINE Standardised<T> exact(Vec<T> residual, Vec<T> x) {
     const ScaledExp<T> inverse_std(-0.5 * kPower * x);
@@ -53,13 +55,14 @@ struct LogSpread {
   }
   template <class T>
   static FL_INLINE Mask<T> invalid(Vec<T> x, Vec<T> minimum) {
-    return (x == -kInf) & (minimum == 0);
+    return x == select(minimum == 0, -kInf, kNaN);
   }
 };
 
 // variance = x^kPower: the variance or the standard deviation.
 template <int kPower>
 struct PlainSpread {
+  static constexpr bool kClamps = false;
   template <class T>
   static FL_INLINE Standardised<T> exact(Vec<T> residual, Vec<T> x, Like<T> slope = 1) {
     return kPower == 1 ? from_variance(residual, {x, slope}) : from_std(residual, {x, slope});
@@ -70,7 +73,7 @@ struct PlainSpread {
   }
   template <class T>
   static FL_INLINE Mask<T> invalid(Vec<T> x, Vec<T> minimum) {
-    return kPower == 1 ? x <= -minimum : (x == 0) & (minimum == 0);
+    return kPower == 1 ? x <= -minimum : x == select(minimum == 0, 0, kNaN);
   }
 };
 
@@ -94,6 +97,7 @@ struct SoftplusSpread : LogSpread<kPower> {
 
 // torch's rule: the variance is raised to the minimum, and its gradient passes straight through.
 struct ClampedSpread : PlainSpread<1> {
+  static constexpr bool kClamps = true;
   template <class T>
   static FL_INLINE Dual<T> variance(Vec<T> x, Vec<T> minimum) {
     return {max(x, minimum), 1};

@@ -6,7 +6,8 @@
 
 namespace fusedloss {
 
-// Horner's rule. A long polynomial runs as its even and odd halves, to halve the latency.
+// Horner's rule. With few registers to interleave, a long polynomial runs as its even and odd
+// halves, to halve the latency.
 template <class T, int N>
 FL_INLINE Vec<T> polynomial(const double (&c)[N], Vec<T> x) {
   const auto horner = [&](int last, int step, Vec<T> at) FL_ALWAYS {
@@ -14,7 +15,7 @@ FL_INLINE Vec<T> polynomial(const double (&c)[N], Vec<T> x) {
     FL_UNROLL for (int i = last - step; i >= 0; i -= step) sum = fma(sum, at, c[i]);
     return sum;
   };
-  if constexpr (N < 9) return horner(N - 1, 1, x);
+  if constexpr (N < 9 || kRegisters<T> >= 4) return horner(N - 1, 1, x);
   return fma(horner(N - 1 - N % 2, 2, x * x), x, horner(N - 2 + N % 2, 2, x * x));
 }
 

@@ -130,7 +130,7 @@ Totals run_rows(const Job& job, const Schedule& schedule, double scale) {
   if (job.samples == 0) return kNoTotals;
   const View& view = job.outputs[0];
   const Index step = std::abs(step_of(job.shape, view));
-  const bool thin = job.columns < std::min<Index>(32, 3 * W);
+  const bool thin = job.columns < 3 * W;
   const bool crosswise = step != 0 && step < std::abs(view.column_stride) &&
                          job.shape.extent[job.shape.axes - 1] >= W / 2 &&
                          (Loss::kSplits || job.columns <= kMaxColumnsAcross);
