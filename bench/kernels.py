@@ -25,7 +25,7 @@ def ours(problem: Problem, grad: bool, reuse: bool = False) -> Contender:
     loss, y, w = problem.loss, problem.target, problem.weights
     x = problem.outputs if len(problem.outputs) > 1 else problem.outputs[0]
     if not grad:
-        return lambda: loss(x, y, sample_weight=w)
+        return (lambda: loss(x, y)) if w is None else lambda: loss(x, y, sample_weight=w)
     if w is None and not reuse:
         return lambda: loss.value_and_grad(x, y)
     out = loss.value_and_grad(x, y)[1] if reuse else None

@@ -57,7 +57,9 @@ def best_peer(row: Row) -> tuple[str, float] | None:
 def misses(row: Row) -> bool:
     """Whether a case is neither twice as fast as every peer nor within 15% of the streaming pass."""
     peer, times = best_peer(row), row["times"]
-    return bool(peer) and peer[1] < 2 and times[OURS] > 1.15 * times.get(STREAM, 0)
+    # A shorter pass is mostly the cost of calling it, and is no limit.
+    limit = times[STREAM] if times.get(STREAM, 0) > 2e-5 else 0
+    return bool(peer) and peer[1] < 2 and times[OURS] > 1.15 * limit
 
 
 def duration(seconds: float) -> str:
@@ -81,7 +83,13 @@ def cells(row: Row) -> list[str]:
     return [
         duration(times[OURS]),
         f"{peer[0]} {duration(times[peer[0]])}" if peer else "",
-        (f"**{peer[1]:.2f}x, miss**" if misses(row) else f"{peer[1]:.1f}x") if peer else "",
+        (
+            f"**{peer[1]:.2f}x, miss**"
+            if misses(row)
+            else f"{peer[1]:.1f}x" + ", at the limit" * (peer[1] < 2)
+        )
+        if peer
+        else "",
         duration(times[STREAM]) if STREAM in times else "",
         "; ".join(others),
     ]

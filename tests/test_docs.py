@@ -33,14 +33,25 @@ def test_links_lead_somewhere(page):
         target = page.parent / name if name else page
         assert target.exists()
         if anchor:
-            assert re.search(rf"^#+ {anchor.replace('-', '[ -]')}$", target.read_text(), re.MULTILINE | re.IGNORECASE)
+            assert re.search(
+                rf"^#+ {anchor.replace('-', '[ -]')}$",
+                target.read_text(),
+                re.MULTILINE | re.IGNORECASE,
+            )
 
 
 @pytest.mark.parametrize(
-    ("name", "expected"), [("demo", "accuracy 9"), ("train_torch", "differ by at most"), ("boosted_intervals", "90% interval holds")]
+    ("name", "expected"),
+    [
+        ("demo", "accuracy 9"),
+        ("train_torch", "differ by at most"),
+        ("boosted_intervals", "90% interval holds"),
+    ],
 )
 def test_examples_run(name, expected, tmp_path):
-    assert expected in subprocess.check_output([sys.executable, ROOT / f"examples/{name}.py"], cwd=tmp_path, text=True)
+    assert expected in subprocess.check_output(
+        [sys.executable, ROOT / f"examples/{name}.py"], cwd=tmp_path, text=True
+    )
 
 
 def test_the_benchmark_runs(tmp_path):
@@ -51,12 +62,18 @@ def test_the_benchmark_runs(tmp_path):
 
 
 def test_all_is_the_documented_interface():
-    assert set(re.findall(r"`fl\.(\w+)", (ROOT / "docs/reference.md").read_text())) == set(fl.__all__)
+    assert set(re.findall(r"`fl\.(\w+)", (ROOT / "docs/reference.md").read_text())) == set(
+        fl.__all__
+    )
 
 
 def test_the_stub_matches_the_module():
     def names(nodes):
-        return {getattr(node, "name", None) or node.target.id for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.AnnAssign)}
+        return {
+            getattr(node, "name", None) or node.target.id
+            for node in nodes
+            if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.AnnAssign)
+        }
 
     def public(thing):
         return {name for name in vars(thing) if not name.startswith("_")}
@@ -75,11 +92,15 @@ def test_the_stub_matches_the_module():
 
 def test_the_documented_bounds_are_the_tested_ones():
     page = (ROOT / "docs/accuracy.md").read_text()
-    assert all(f"| `{name}` | {span} | {bound} |" in page for name, (span, bound) in FUNCTIONS.items())
+    assert all(
+        f"| `{name}` | {span} | {bound} |" in page for name, (span, bound) in FUNCTIONS.items()
+    )
     assert all(f"| `{name}` | {a} / {b} |" in page for name, (a, b) in LOSSES.items())
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("tests/data/*.pickle")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("tests/data/*.pickle")), ids=lambda path: path.stem
+)
 def test_stored_pickles_open(path):
     """Each holds triples: an object, an expression in it, and what that gave when it was stored."""
     for stored, expression, expected in pickle.loads(path.read_bytes()):

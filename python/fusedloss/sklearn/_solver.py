@@ -1,10 +1,13 @@
 """Maximum likelihood for outputs that are linear in X, by L-BFGS in whitened coordinates."""
 
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import optimize, sparse
+from threadpoolctl import ThreadpoolController
 
 from fusedloss._arrays import Array
 from fusedloss._fitting import Units
@@ -58,6 +61,17 @@ class Design:
         _, singular, vectors = np.linalg.svd(stacked, full_matrices=False)
         inverse = np.where(singular > max(self.least, 1e-12), 1 / np.maximum(singular, 1e-300), 0)
         return (self.varies / size)[:, None] * vectors.T * inverse
+
+
+@cache
+def _scipys_blas() -> Any:
+    """SciPy's wheels have a BLAS of their own. Its threads fight NumPy's for the cores, which makes
+    each tiny solve inside L-BFGS take milliseconds."""
+    controller = ThreadpoolController()
+    paths = [library["filepath"] for library in controller.info()]
+    return controller.select(
+        filepath=[path for path in paths if Path(path).parent.name == "scipy.libs"]
+    )
 
 
 class Solution(NamedTuple):
@@ -158,7 +172,7 @@ def _descend(
         return 10.0, np.zeros_like(x)
 
     options = {"maxiter": _STEPS, "gtol": _TOLERANCE, "ftol": 1e-15, "maxls": 50, "maxcor": 20}
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), _scipys_blas().limit(limits=1):
         result = optimize.minimize(
             standardised, np.zeros(origin.size), jac=True, method="L-BFGS-B", options=options
         )
