@@ -101,6 +101,7 @@ def test_the_documented_bounds_are_the_tested_ones():
 @pytest.mark.parametrize(
     "path", sorted(ROOT.glob("tests/data/*.pickle")), ids=lambda path: path.stem
 )
+@pytest.mark.filterwarnings("ignore:Trying to unpickle")
 def test_stored_pickles_open(path):
     """Each holds triples: an object, an expression in it, and what that gave when it was stored."""
     for stored, expression, expected in pickle.loads(path.read_bytes()):
