@@ -1,4 +1,4 @@
-"""Measures errors against mpmath, ours and the peers', and rewrites the tables of docs/accuracy.md."""
+"""Measures our errors and the peers' against mpmath, and rewrites docs/accuracy.md's tables."""
 
 from collections.abc import Callable, Iterator
 from itertools import product
@@ -95,7 +95,10 @@ def main() -> None:
             else ""
         )
 
-    text = f"\n\n## Losses\n\nValue / gradient, in eps times the scale. Measured on {', '.join(_fusedloss.available_isas())}.\n\n"
+    text = (
+        "\n\n## Losses\n\nValue / gradient, in eps times the scale. Measured on "
+        f"{', '.join(_fusedloss.available_isas())}.\n\n"
+    )
     text += table(
         ["Loss", "Bound", "Worst in float32", "Worst in float64"],
         [
@@ -104,7 +107,8 @@ def main() -> None:
         ],
     )
     text += (
-        f"\n## Beside torch and optax\n\nThe worst error on the same float32 inputs, in the same unit, with torch {torch.__version__} "
+        "\n## Beside torch and optax\n\nThe worst error on the same float32 inputs, "
+        f"in the same unit, with torch {torch.__version__} "
         f"and optax {optax.__version__}. For the last five, torch is `torch.distributions`.\n\n"
     )
     text += table(

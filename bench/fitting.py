@@ -102,7 +102,7 @@ def linear_model(name: str, rows: int, columns: int) -> Contest:
 
 
 def boosted(name: str) -> Contest:
-    """Trees of depth 3 on the same splits. The same LightGBM on a NumPy objective shows our part."""
+    """Trees of depth 3 on the same splits. LightGBM on a NumPy objective shows our part."""
     from lightgbm import LGBMRegressor
     from scipy import stats
     from sklearn.datasets import load_diabetes, make_friedman1
@@ -225,7 +225,10 @@ def cases(options: Namespace) -> Iterator[Case]:
         )
     for name in ("diabetes", "Friedman 1 with varying noise"):
         yield Case("fitting", f"BoostedModel, {name}", partial(boosted, name), slow=True)
-    names = "mse heteroscedastic binary poisson gamma negative_binomial laplace student_t mixture cross_entropy"
+    names = (
+        "mse heteroscedastic binary poisson gamma negative_binomial laplace student_t "
+        "mixture cross_entropy"
+    )
     for name in names.split():
         for n in (73, 130_001):
             yield Case("other methods", f"{name}, {n:,}", partial(methods, name, n))

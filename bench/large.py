@@ -20,7 +20,7 @@ from bench.kernels import classes, ours, samples
 
 
 def peak_megabytes(contender: Contender) -> float:
-    """How far one call raises the resident memory, beyond the arrays that it returns. Linux only."""
+    """How far one call raises the resident memory, beyond what it returns. Linux only."""
 
     def status(name: str) -> int:
         return 1024 * int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
@@ -166,7 +166,10 @@ def cases(options: Namespace) -> Iterator[Case]:
     ]
     for *shape, narrow in layers:
         for grad in (True, False):
-            name = f"{' x '.join(f'{n:,}' for n in shape)}{', bfloat16' * narrow}, {'with gradient' if grad else 'value'}"
+            name = (
+                f"{' x '.join(f'{n:,}' for n in shape)}{', bfloat16' * narrow}, "
+                f"{'with gradient' if grad else 'value'}"
+            )
             yield Case(
                 "linear cross-entropy",
                 name,

@@ -1,4 +1,4 @@
-"""Turns runs into tables and a plot. `python -m bench.report RUN.json ...` rewrites the docs' page."""
+"""Turns runs into tables and a plot. `python -m bench.report RUN.json ...` rewrites the docs'."""
 
 import contextlib
 import json
@@ -55,7 +55,7 @@ def best_peer(row: Row) -> tuple[str, float] | None:
 
 
 def misses(row: Row) -> bool:
-    """Whether a case is neither twice as fast as every peer nor within 15% of the streaming pass."""
+    """Whether a case is neither twice as fast as every peer nor within 15% of the stream."""
     peer, times = best_peer(row), row["times"]
     # A shorter pass is mostly the cost of calling it, and is no limit.
     limit = times[STREAM] if times.get(STREAM, 0) > 2e-5 else 0
@@ -113,7 +113,10 @@ def groups(run: Run) -> dict[str, list[Row]]:
 
 def markdown(run: Run) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
-    text = f"## `{run['command']}`\n\n{run['cpu']}, {run['isa']}, {run['threads']} thread(s). fusedloss {run['version']}, {versions}.\n\n"
+    text = (
+        f"## `{run['command']}`\n\n{run['cpu']}, {run['isa']}, {run['threads']} "
+        f"thread(s). fusedloss {run['version']}, {versions}.\n\n"
+    )
     raced = {name: [row for row in rows if best_peer(row)] for name, rows in groups(run).items()}
     raced["all with a streaming pass"] = [
         row for row in run["rows"] if STREAM in row["times"] and best_peer(row)
@@ -164,7 +167,8 @@ def plot(run: Run, path: Path) -> None:
     ticks = [0.5, 1, 2, 4, 8, 16, 32, 64]
     axes.set(
         xscale="log",
-        xlabel="speed-up over each case's fastest peer (bar: geometric mean; orange: missed the goal)",
+        xlabel="speed-up over each case's fastest peer (bar: geometric mean; orange: missed "
+        "the goal)",
     )
     axes.set_xticks(ticks, [f"{tick}x" for tick in ticks]), axes.minorticks_off()
     axes.set_yticks(range(len(raced)), raced), axes.invert_yaxis(), axes.grid(axis="x", alpha=0.3)
@@ -184,6 +188,9 @@ def save(run: Run, path: Path) -> None:
 
 if __name__ == "__main__":
     runs = [json.loads(Path(name).read_text()) for name in sys.argv[1:]]
-    head = "# Benchmark results\n\nWritten by `make bench`. [Performance](performance.md) has the method and explains the misses.\n\n"
+    head = (
+        "# Benchmark results\n\nWritten by `make bench`. [Performance](performance.md) "
+        "has the method and explains the misses.\n\n"
+    )
     Path("docs/results.md").write_text(head + "\n".join(map(markdown, runs)))
     plot(runs[0], Path("docs/speedup.png"))

@@ -25,7 +25,8 @@ low, high = predicted.interval(0.9)
 levels = np.linspace(0.05, 0.95, 19)
 coverage = [np.mean(np.abs(predicted.cdf(y) - 0.5) < level / 2) for level in levels]
 print(
-    f"held-out NLL {loss(outputs, y):.3f}, against {loss(loss.initial_outputs(y), y):.3f} for a constant"
+    f"held-out NLL {loss(outputs, y):.3f}, against "
+    f"{loss(loss.initial_outputs(y), y):.3f} for a constant"
 )
 print(f"the 90% interval holds {np.mean((low < y) & (y < high)):.1%} of the patients")
 

@@ -1,4 +1,4 @@
-"""The recipe on real data: choose a distribution, predict its parameters, minimise, take its peak."""
+"""The recipe on real data: choose a distribution, predict it, minimise, and take its peak."""
 
 import timeit
 from collections.abc import Callable
@@ -43,13 +43,15 @@ def diabetes(plot: Path) -> None:
     constant = fl.GaussianNLL(variance=squares(predict(X), y))
     print("Diabetes: progress of the disease after a year, in hundreds; held-out patients")
     print(
-        f"  least squares:      RMSE {squares(predict(X_test), y_test) ** 0.5:.3f}, NLL {constant(predict(X_test), y_test):.3f}"
+        f"  least squares:      RMSE {squares(predict(X_test), y_test) ** 0.5:.3f}, "
+        f"NLL {constant(predict(X_test), y_test):.3f}"
     )
 
     outputs = fit(gaussian, X, y, 0.05)(X_test)
     peak, (low, high) = gaussian.mode(outputs), gaussian.distribution(outputs).interval(0.9)
     print(
-        f"  predicted variance: RMSE {squares(peak, y_test) ** 0.5:.3f}, NLL {gaussian(outputs, y_test):.3f}; "
+        f"  predicted variance: RMSE {squares(peak, y_test) ** 0.5:.3f}, NLL "
+        f"{gaussian(outputs, y_test):.3f}; "
         f"the 90% interval holds {np.mean((low < y_test) & (y_test < high)):.0%}"
     )
 
@@ -70,7 +72,8 @@ def digits() -> None:
     logits = fit(loss, X, y, 1e-3)(X_test)
     print("Digits: held-out images")
     print(
-        f"  softmax regression: accuracy {np.mean(loss.mode(logits) == y_test):.1%}, NLL {loss(logits, y_test):.3f}"
+        f"  softmax regression: accuracy {np.mean(loss.mode(logits) == y_test):.1%}, "
+        f"NLL {loss(logits, y_test):.3f}"
     )
 
 

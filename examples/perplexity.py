@@ -70,7 +70,8 @@ def main() -> None:
         start, loss = time.perf_counter(), score()
         seconds = time.perf_counter() - start
         print(
-            f"{name}: loss {loss:.6f}, perplexity {math.exp(loss):.3f}, {seconds:.1f} s, peak memory {peak_megabytes():,.0f} MB"
+            f"{name}: loss {loss:.6f}, perplexity {math.exp(loss):.3f}, {seconds:.1f} "
+            f"s, peak memory {peak_megabytes():,.0f} MB"
         )
         return loss
 

@@ -95,6 +95,13 @@ def test_a_leaf_predicts_the_weighted_mean(in_data, train):
     assert_close(outputs, [1, 1, 50, 50], 1e-6)
 
 
+def test_one_leaf():
+    """LightGBM cannot run a custom objective when no feature varies."""
+    X, y, weights = np.zeros((2, 1)), np.array([0.0, 10]), np.array([9.0, 1])
+    outputs, _ = train_xgboost(Objective(fl.MSE(), y), X, y, weights, rounds=1, rate=1)
+    assert_close(outputs, [1, 1], 1e-6)
+
+
 @pytest.mark.parametrize("loss", [fl.MSE(), fl.HeteroscedasticNLL()])
 @pytest.mark.parametrize(("shift", "scale"), [(1e9, 1), (0, 1e-9), (0, 1e6)])
 def test_the_targets_units_do_not_matter(loss, shift, scale, train, rng):

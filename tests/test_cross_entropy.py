@@ -135,6 +135,17 @@ def test_curvature(classes, dtype, isa, rng):
     )
 
 
+@pytest.mark.parametrize(
+    "shape", [(700, 2), (300, 17), (40, 61), (1024, 9), (3, 20, 70), (9, 2000)]
+)
+def test_mode_is_numpys_argmax(shape, dtype, isa, rng):
+    choices = [0, 1, 2, -np.inf, np.finfo(dtype).min, np.inf, np.nan]
+    logits = rng.choice(choices, shape, p=[0.3, 0.3, 0.02, 0.3, 0.06, 0.01, 0.01]).astype(dtype)
+    logits[1] = logits[:, 1] = -np.inf
+    for axis in range(logits.ndim):
+        assert_same(fl.CrossEntropy(axis=axis).mode((logits,)), logits.argmax(axis))
+
+
 def test_mode_and_parameters():
     logits = np.array([[1, 3, 3], [0, -np.inf, -1]], np.float32)
     assert_same(fl.CrossEntropy().mode(logits), [1, 0])

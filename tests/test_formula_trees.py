@@ -12,7 +12,8 @@ from tests.helpers import assert_close
 
 torch = pytest.importorskip("torch")
 
-SHARED = "abs sqrt square exp expm1 log log1p logaddexp tanh sin cos minimum maximum where".split()  # noqa: SIM905
+SHARED = ["abs", "sqrt", "square", "exp", "expm1", "log", "log1p", "logaddexp", "tanh", "sin"]
+SHARED += ["cos", "minimum", "maximum", "where"]
 NUMPY = SimpleNamespace(
     **{name: getattr(np, name) for name in SHARED},
     expit=special.expit,
@@ -30,7 +31,8 @@ TORCH = SimpleNamespace(
 
 # Each keeps its function in range, and its result moderate.
 FORMS = [
-    "({} + {})", "({} - {})", "({} * {})", "({} / (1 + {}**2))", "(-{})", "(2.5 - {})", "(0.3 * {})",
+    "({} + {})", "({} - {})", "({} * {})", "({} / (1 + {}**2))", "(-{})", "(2.5 - {})",
+    "(0.3 * {})", "({} / 2)", "({} / 3)",
     "xp.tanh({})**3", "(1 + xp.abs({}))**-1.5", "(1 + xp.expit({}))**xp.sin({})", "2**xp.cos({})",
     "xp.sqrt(1 + xp.square({}))", "xp.exp(xp.sin({}))", "xp.expm1(xp.tanh({}))",
     "xp.log(0.5 + xp.abs({}))", "xp.log1p(xp.square({}))", "xp.logaddexp({}, {})",

@@ -65,7 +65,10 @@ def test_info_and_the_command():
 
 @linux
 def test_default_threads_follow_the_affinity():
-    code = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); import fusedloss; print(fusedloss.get_num_threads())"
+    code = (
+        "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); import "
+        "fusedloss; print(fusedloss.get_num_threads())"
+    )
     assert run_python(code, env=environment()) == "1"
 
 
@@ -99,7 +102,10 @@ def test_threadpoolctl_limits_the_threads():
 
 def test_importing_needs_only_numpy():
     blocked = "threadpoolctl", "scipy", "torch", "jax", "sklearn", "dask", "ml_dtypes"
-    code = f"import sys; sys.modules.update(dict.fromkeys({blocked})); import fusedloss as fl, fusedloss.reference, fusedloss.boosting"
+    code = (
+        f"import sys; sys.modules.update(dict.fromkeys({blocked})); import fusedloss as "
+        "fl, fusedloss.reference, fusedloss.boosting"
+    )
     assert run_python(code + "; print(fl.GammaNLL().initial_outputs([1, 2, 4]).shape)") == "(2,)"
 
 
@@ -177,7 +183,7 @@ def test_no_memory_and_no_threads():
         assert right() and len(os.listdir("/proc/self/task")) == before
         for call in (
             lambda: fl.LinearCrossEntropy().value_and_grad(layer, labels[:2000], wrt=(0,)),
-            lambda: fl.MSE().value_and_grad(np.broadcast_to(0.0, 10**8), np.broadcast_to(0.0, 10**8)),
+            lambda: fl.MSE().value_and_grad(*[np.broadcast_to(0.0, 10**8)] * 2),
         ):
             try:
                 call()

@@ -5,6 +5,7 @@ import math
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import fusedloss as fl
@@ -147,6 +148,31 @@ def test_loss_scaling_rescues_float16_gradients():
     assert value.dtype == torch.float32
     (value * 2.0**16).backward()
     assert_close(x.grad[:1], [2**16 * 2e-8], 1e-3)
+
+
+def test_targets_that_are_not_tensors():
+    x, y = torch.zeros(2, dtype=torch.float64), pd.Series([0.1, 0.3], index=[1, 0])
+    assert_same(flt.Loss(fl.MSE(), "none")(x, y, sample_weight=2), 2 * y.to_numpy() ** 2)
+
+
+def test_the_documented_differences_from_torch():
+    def both(name, x, *rest, **options):
+        for module in (F, flt):
+            leaf = torch.tensor(x, requires_grad=True)
+            value = getattr(module, name)(leaf, *map(torch.tensor, rest), **options)
+            yield value.item(), torch.autograd.grad(value, leaf)[0].isfinite().all().item()
+
+    inf, nan = math.inf, math.nan
+    for results, theirs, ours in [
+        (both("cross_entropy", [[1.0, 2]], [-100]), (nan, True), 0),
+        (both("cross_entropy", [[0.0, 0], [nan, 0]], [0, -100]), (math.log(2), False), math.log(2)),
+        (both("cross_entropy", [0, -inf], [1.0, 0]), (nan, True), 0),
+        (both("cross_entropy", [0, -inf], 0, label_smoothing=0.1), (inf, True), 0),
+        (both("cross_entropy", [-inf, -inf], 0), (nan, False), inf),
+        (both("binary_cross_entropy_with_logits", [inf], [1.0]), (nan, True), 0),
+        (both("cross_entropy", [20.0, 0], 0), (0, True), math.exp(-20)),
+    ]:
+        np.testing.assert_allclose(list(results), [theirs, (ours, True)], rtol=1e-6)
 
 
 def test_the_modules_errors_and_copies():

@@ -7,6 +7,7 @@ namespace fusedloss {
 
 Totals run_cross_entropy(const Job& job, Runtime& runtime);
 Totals run_softmax(const Job& job, Runtime& runtime);
+Totals run_argmax(const Job& job, Runtime& runtime);
 Totals run_gaussian_mixture(const Job& job, Runtime& runtime);
 Totals run_linear_cross_entropy(const Job& job, Runtime& runtime);
 Totals run_formula(const Job& job, Runtime& runtime);

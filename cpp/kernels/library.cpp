@@ -51,6 +51,7 @@ constexpr KernelEntry kKernels[] = {
      guarded<run_cross_entropy>},
     {"linear_cross_entropy", Family::kLinear, "", true, guarded<run_linear_cross_entropy>},
     {"softmax", Family::kRowToRow, "", true, guarded<run_softmax>},
+    {"argmax", Family::kRowToValue, "", true, guarded<run_argmax>},
     {"logsumexp", Family::kRowToValue, "", true, guarded<run_softmax>},
 };
 

@@ -50,6 +50,14 @@ def as_floats(data: Any, name: str) -> Array:
     return array.astype(np.float32 if narrow else np.float64, copy=False)
 
 
+def unwrapped(outputs: Any) -> Any:
+    """The one output of a loss, which may come as a tuple of one array."""
+    wrapped = (
+        isinstance(outputs, tuple) and len(outputs) == 1 and isinstance(outputs[0], np.ndarray)
+    )
+    return outputs[0] if wrapped else outputs
+
+
 def without_trailing_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
     while shape and shape[-1] == 1:
         shape = shape[:-1]
@@ -57,7 +65,7 @@ def without_trailing_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def lined_up(array: Any, ndim: int) -> Any:
-    """An array of any framework with `ndim` axes, by adding or dropping trailing ones of length 1."""
+    """Any framework's array with `ndim` axes, by adding or dropping trailing ones of length 1."""
     shape = without_trailing_ones(tuple(array.shape))
     return array.reshape(shape + (1,) * (ndim - len(shape)))
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fusedloss._arrays import Array, as_array, as_floats, lined_up, without_trailing_ones
+from fusedloss._arrays import Array, as_array, as_floats, lined_up, unwrapped, without_trailing_ones
 from fusedloss._constants import Sample, minimise
 from fusedloss._loss import Loss, Outputs
 
@@ -80,12 +80,7 @@ class ElementwiseLoss(Loss):
         """One array for each output, all of one shape."""
         count = len(self.output_names)
         if count == 1:
-            wrapped = (
-                isinstance(outputs, tuple)
-                and len(outputs) == 1
-                and isinstance(outputs[0], np.ndarray)
-            )
-            return [as_floats(outputs[0] if wrapped else outputs, "outputs")]  # type: ignore[index]
+            return [as_floats(unwrapped(outputs), "outputs")]
         expected = (
             f"{type(self).__name__} takes a tuple {self.output_names} "
             f"or one array whose last axis has length {count}"

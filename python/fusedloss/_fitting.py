@@ -38,7 +38,7 @@ def outputs_from(raw_predictions: ArrayLike, start: Array, scale: Array) -> Arra
 
 
 class Units(NamedTuple):
-    """The natural sizes of a loss and of its outputs, which make a fit blind to the target's units."""
+    """The natural sizes of a loss and its outputs, which free a fit from the target's units."""
 
     curvature: Array  # each output's mean
     dispersion: float  # of the loss: near 1 for a likelihood that fits, twice the variance for MSE

@@ -21,7 +21,7 @@ class Kernel:
     def check(
         self, outputs: Any, target: Any, sample_weight: Any, /
     ) -> tuple[tuple[int, ...], str]:
-        """Checks structure, types and shapes only. Gives the samples' shape and the values' dtype."""
+        """Checks types and shapes only. Gives the samples' shape and the values' dtype."""
     def value(
         self,
         outputs: Any,

@@ -1,4 +1,4 @@
-"""What torch and JAX need for `reduction="none"`, where each sample has its own upstream gradient."""
+"""What torch and JAX need for `reduction="none"`, where each sample has an upstream gradient."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

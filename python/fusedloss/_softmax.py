@@ -63,3 +63,14 @@ def logsumexp(a: ArrayLike, axis: Axis = _UNSET, keepdims: bool = False) -> Any:
     axes = _axes(a, axis)
     result = logsumexp(_as_rows(a, axes)[0], -1)
     return np.expand_dims(result, axes) if keepdims else result
+
+
+def argmax(a: Array, axis: int) -> Any:
+    """`a.argmax(axis)`, which is slow in NumPy for many narrow or strided rows."""
+    if a.size > 1024 and a.dtype.kind not in "biu" and -a.ndim <= axis < a.ndim:
+        widest = 64 if a.strides[axis] == a.itemsize else 1024
+        if a.shape[axis] <= widest:
+            return (
+                _kernel("argmax", False, axis).value(a, None, None, "none", None, 0).astype(np.intp)
+            )
+    return a.argmax(axis)

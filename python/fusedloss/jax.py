@@ -31,7 +31,7 @@ def _call_back(callback: Callable[..., None], results: Any, *arguments: Any) -> 
 
 
 def _like(x: jax.Array, narrow: tuple[Any, ...] = (jnp.float16,)) -> jax.ShapeDtypeStruct:
-    """A float16 gradient is made in float32, and narrowed only after the upstream one is applied."""
+    """A float16 gradient is made in float32, and narrowed after the upstream one is applied."""
     return jax.ShapeDtypeStruct(x.shape, jnp.float32 if x.dtype in narrow else x.dtype)  # type: ignore[no-untyped-call]
 
 

@@ -1,5 +1,6 @@
 // Compiles the losses that have rows.
 #include "kernels/entries.hpp"
+#include "kernels/losses/argmax.hpp"
 #include "kernels/losses/cross_entropy.hpp"
 #include "kernels/losses/gaussian_mixture.hpp"
 #include "kernels/losses/softmax.hpp"
@@ -28,6 +29,10 @@ Totals run_cross_entropy(const Job& job, Runtime& runtime) {
 
 Totals run_softmax(const Job& job, Runtime& runtime) {
   return run_rowwise<Softmax, weigh>(job, runtime);
+}
+
+Totals run_argmax(const Job& job, Runtime& runtime) {
+  return run_rowwise<Argmax, weigh>(job, runtime);
 }
 
 Totals run_gaussian_mixture(const Job& job, Runtime& runtime) {

@@ -117,7 +117,8 @@ def from_formula(
         raise TypeError("a formula must name each argument, as in lambda y, location: ...")
     if not 2 <= len(required) <= 1 + MAX_OUTPUTS:
         raise ValueError(
-            f"a formula takes the target and then 1 to {MAX_OUTPUTS} outputs, but this one has {len(required)} arguments in all"
+            f"a formula takes the target and then 1 to {MAX_OUTPUTS} outputs, but "
+            f"this one has {len(required)} arguments in all"
         )
     inputs = range(len(required))
     return FormulaLoss(

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fusedloss._arrays import Array, as_array, as_floats, stand_in
+from fusedloss._arrays import Array, as_array, as_floats, stand_in, unwrapped
 from fusedloss._constants import EPSILON, weights_for
 from fusedloss._loss import Loss, Outputs, option
 from fusedloss._options import fraction, integer, number, optional_positive, positive
-from fusedloss._softmax import softmax
+from fusedloss._softmax import argmax, softmax
 
 
 def checked_class_weights(name: str, value: Any) -> Array:
@@ -97,11 +97,15 @@ class CrossEntropy(Categorical):
 
     def mode(self, outputs: Outputs) -> Any:
         """The likeliest class; on a tie, the lowest."""
-        return as_array(outputs, "outputs").argmax(self.axis)
+        return argmax(as_array(unwrapped(outputs), "outputs"), self.axis)
 
     def parameters(self, outputs: Outputs) -> dict[str, Array]:
         """The classes' `probabilities`."""
-        return {"probabilities": self._probabilities(as_floats(outputs, "outputs"), self.axis)}
+        return {
+            "probabilities": self._probabilities(
+                as_floats(unwrapped(outputs), "outputs"), self.axis
+            )
+        }
 
     def initial_outputs(self, target: ArrayLike, sample_weight: ArrayLike | None = None) -> Array:
         """The constant logits with the least loss.

@@ -83,7 +83,8 @@ class LikelihoodModel(BaseEstimator):  # type: ignore[misc]
         if data.weights is not None:
             for i in np.flatnonzero(data.weights < 0)[:1]:
                 raise ValueError(
-                    f"sample_weight must not be negative, but sample_weight[{i}] is {data.weights[i]}"
+                    f"sample_weight must not be negative, but sample_weight[{i}] is "
+                    f"{data.weights[i]}"
                 )
             counted &= data.weights > 0
         if not _classifies(self):

@@ -25,6 +25,7 @@ def _train_lightgbm(
 ) -> tuple[Any, int, int]:
     import lightgbm
 
+    # LightGBM fails on a custom objective if it has filtered out every feature beforehand.
     params = {
         "verbosity": -1,
         "feature_pre_filter": False,
@@ -82,7 +83,7 @@ def _train_xgboost(
 
 
 class BoostedModel(LikelihoodModel):
-    """Boosted trees for every output. `booster`, an `LGBMRegressor` or `XGBRegressor`, has the settings.
+    """Boosted trees for every output, with the settings of an `LGBMRegressor` or `XGBRegressor`.
 
     Without early stopping a predicted variance collapses, so `validation_fraction` of the rows is
     held out, and training stops after `n_iter_no_change` rounds without a lower loss on them.
@@ -108,7 +109,7 @@ class BoostedModel(LikelihoodModel):
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None, eval_set: Any = None
     ) -> "BoostedModel":
-        """`eval_set` replaces the held-out rows: `(X, y)`, optionally with weights and an offset."""
+        """`eval_set` replaces the held-out rows: `(X, y)`, perhaps with weights and an offset."""
         if not hasattr(self.booster, "get_xgb_params") and not hasattr(self.booster, "num_leaves"):
             raise TypeError(
                 f"booster must be an LGBMRegressor or an XGBRegressor, not {self.booster!r}"
@@ -169,7 +170,8 @@ class BoostedModel(LikelihoodModel):
         )
         if not held.any():
             raise ValueError(
-                f"n_samples={len(order)} is too few to hold any out; pass eval_set or n_iter_no_change=None"
+                f"n_samples={len(order)} is too few to hold any out; pass eval_set or "
+                "n_iter_no_change=None"
             )
         return data.rows(np.sort(order[~held])), data.rows(np.sort(order[held]))
 

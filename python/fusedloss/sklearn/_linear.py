@@ -52,8 +52,9 @@ class LinearModel(LikelihoodModel):
         )
         if not converged:
             warnings.warn(
-                f"LinearModel has not converged in {self.n_iter_} steps. The likelihood may have no "
-                "maximum, as when a variance can shrink to 0; try a positive alpha or shared outputs",
+                f"LinearModel has not converged in {self.n_iter_} steps. The likelihood may have "
+                "no maximum, as when a variance can shrink to 0; try a positive alpha or "
+                "shared outputs",
                 ConvergenceWarning,
                 stacklevel=2,
             )

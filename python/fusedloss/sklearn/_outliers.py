@@ -50,7 +50,7 @@ def with_bounded_weights(loss: Loss, data: Data) -> Data:
 
 
 def stopping_metric(objective: Objective, data: Data) -> Metric:
-    """How far the mean loss has moved from the start, in units that do not depend on the target's."""
+    """How far the mean loss has moved from the start, whatever the target's units."""
     base = constant_outputs(objective.start, len(data.y), data.offset)
     before = objective.loss(base, data.y, reduction="none")
 

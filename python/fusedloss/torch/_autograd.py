@@ -27,7 +27,8 @@ class FusedLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError(
-                "a fused loss has no second derivative; with create_graph=True, use torch's own loss"
+                "a fused loss has no second derivative; with create_graph=True, use "
+                "torch's own loss"
             )
         grads, (row_axis, deferred) = ctx.saved_tensors, ctx.plan
         if deferred:
@@ -42,13 +43,13 @@ class FusedLoss(torch.autograd.Function):
         return None, None, *(None if grad is None else scale(grad, factor) for grad in grads)
 
 
-# On the way in and on the way back, torch adds microseconds of Python for cases that do not arise.
+# In both directions, torch adds microseconds of Python for cases that do not arise here.
 FusedLoss._backward_cls.apply = FusedLoss.backward  # type: ignore[attr-defined]
 _apply: Any = super(torch.autograd.Function, FusedLoss).apply
 
 
 def is_transformed() -> bool:
-    """Whether torch is doing something other than running or compiling, which a kernel would hide."""
+    """Whether torch is tracing or transforming the code in a way that a kernel would defeat."""
     return not torch.compiler.is_compiling() and (
         torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0

@@ -54,15 +54,29 @@ def _kernel(text: str, options: tuple[float, ...], ignore_index: int) -> Kernel:
     return Kernel(**json.loads(text), options=options, ignore_index=ignore_index)
 
 
+@lru_cache(maxsize=8)
+def _weighted_kernel(
+    text: str,
+    options: tuple[float, ...],
+    ignore_index: int,
+    data: bytes,
+    dtype: Any,
+    shape: tuple[int, ...],
+) -> Kernel:
+    weights = checked_class_weights("weight", np.frombuffer(data, dtype).reshape(shape))
+    return Kernel(
+        **json.loads(text), options=options, ignore_index=ignore_index, class_weight=weights
+    )
+
+
 def _kernel_for(call: Call) -> Kernel:
     if call.class_weight is None:
         return _kernel(call.kernel, tuple(call.options), call.ignore_index)
-    weights = checked_class_weights("weight", as_numpy(call.class_weight.double()))
-    return Kernel(
-        **json.loads(call.kernel),
-        options=call.options,
-        ignore_index=call.ignore_index,
-        class_weight=weights,
+    w = as_numpy(
+        call.class_weight.float() if call.class_weight.itemsize == 2 else call.class_weight
+    )
+    return _weighted_kernel(
+        call.kernel, tuple(call.options), call.ignore_index, w.tobytes(), w.dtype, w.shape
     )
 
 

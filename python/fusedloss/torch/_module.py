@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import fusedloss
-from fusedloss._arrays import stand_in
+from fusedloss._arrays import as_array, stand_in
 from fusedloss._loss import Reduction, check_front_end
 from fusedloss._per_sample import one_for_each_sample
 from fusedloss.torch._autograd import apply, is_transformed
@@ -15,9 +15,9 @@ from fusedloss.torch._call import Call
 
 
 def _tensor(data: Any, name: str, *, constant: bool) -> Tensor:
-    if isinstance(data, float):
+    if isinstance(data, int | float):
         return torch.scalar_tensor(data, dtype=torch.float64)
-    tensor = data if isinstance(data, Tensor) else torch.as_tensor(data)
+    tensor = data if isinstance(data, Tensor) else torch.tensor(as_array(data, name).copy())
     if not tensor.is_cpu:
         raise ValueError(
             f"fusedloss.torch.Loss needs CPU tensors, but {name} is on {tensor.device}"
@@ -63,7 +63,8 @@ class Loss(torch.nn.Module):
         kernel, options, ignore_index, row_axis, shares, classifies, count = self._plan
         if is_transformed():
             raise RuntimeError(
-                "fusedloss.torch.Loss supports backward() and torch.compile, but not torch.func, forward-mode differentiation or torch.jit.trace"
+                "fusedloss.torch.Loss supports backward() and torch.compile, but not "
+                "torch.func, forward-mode differentiation or torch.jit.trace"
             )
         if isinstance(outputs, list) and count > 1:
             raise TypeError(
