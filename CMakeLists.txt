@@ -12,7 +12,8 @@ option(FUSEDLOSS_PYTHON "Build the Python module; otherwise the native checks" O
 
 add_compile_options(-Wall -Wextra)
 if(FUSEDLOSS_SANITIZE)
-  add_compile_options(-fsanitize=${FUSEDLOSS_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
+  add_compile_options(-fsanitize=${FUSEDLOSS_SANITIZE} -fno-sanitize-recover=all -O1 -g1
+                      -fno-sanitize-address-use-after-scope)
   add_link_options(-fsanitize=${FUSEDLOSS_SANITIZE})
 endif()
 include_directories(cpp)

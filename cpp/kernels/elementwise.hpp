@@ -31,7 +31,7 @@ class Elementwise {
 
  private:
   template <Want kWant, bool kPlain>
-  [[gnu::flatten]] static void run(const Block<S>& block, Totals& totals) {
+  FL_FLATTEN static void run(const Block<S>& block, Totals& totals) {
     const double* options = block.job.settings->options;
     Loss<T> loss(options);
     if constexpr (kPlain) loss.make_plain();

@@ -7,7 +7,14 @@
 
 #include "kernels/eigen.hpp"
 
+// Forced inlining would make a sanitizer's build take half an hour.
+#ifdef __SANITIZE_ADDRESS__
+#define FL_ALWAYS
+#define FL_FLATTEN
+#else
 #define FL_ALWAYS __attribute__((always_inline))
+#define FL_FLATTEN __attribute__((flatten))
+#endif
 #define FL_INLINE FL_ALWAYS inline
 #define FL_UNROLL _Pragma("GCC unroll 16")
 

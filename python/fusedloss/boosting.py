@@ -72,11 +72,7 @@ class Objective:
     @property
     def lightgbm_params(self) -> dict[str, Any]:
         """Parameters for `lightgbm.train`, this objective among them."""
-        return {
-            "objective": self,
-            "num_class": len(self.start),
-            "metric": "None",
-        }
+        return {"objective": self, "num_class": len(self.start), "metric": "None"}
 
     @property
     def xgboost_params(self) -> dict[str, Any]:
