@@ -4,6 +4,7 @@
 // (the rest of t) - sum(t) rest / (1 + rest). Smoothing adds a second, uniform target.
 #pragma once
 
+#include "kernels/losses/softcap.hpp"
 #include "kernels/rowwise/labelled.hpp"
 #include "kernels/rowwise/shares.hpp"
 #include "kernels/rowwise/targets.hpp"
@@ -55,7 +56,7 @@ class CrossEntropy {
 
   template <Lanes kWay>
   void measure(Tile<T, kWay>& tile, const Stats<T>& stats, Totals& totals) const {
-    if (cap_ > 0) cap(tile);
+    cap(tile);
     const Plane<T> x = logits(tile);
     find_max(tile.sweep(targets.live), x, stats);
     if (job_.probabilities) {
@@ -75,13 +76,13 @@ class CrossEntropy {
   template <Lanes kWay>
   void emit(Tile<T, kWay>& tile, const Stats<T>& stats, bool measured) const {
     if (!measured) {
-      if (cap_ > 0) cap(tile);
+      cap(tile);
       exponentiate_again<T>(tile, targets.live, logits(tile), stats[kMax], inverse_temperature(),
                             shares(tile));
     }
     if (tile.curvatures[0].data) emit_curvature(tile);
     either(smoothing_ > 0, [&](auto smooths) { emit_grad<smooths>(tile); });
-    if (cap_ > 0) times_slope(tile, tile.grads[0]);
+    if (cap_ > 0) times_slopes(tile, tile.grads[0], tile.work(kSlopes));
   }
 
  private:
@@ -108,24 +109,7 @@ class CrossEntropy {
 
   template <Lanes kWay>
   void cap(Tile<T, kWay>& tile) const {
-    const Plane<T> x = tile.outputs[0], capped = tile.work(kCapped), slopes = tile.work(kSlopes);
-    const T cap = cap_, inverse = 1 / (cap_ * temperature_);
-    const Ahead next = tile.next_input;
-    tile.sweep().each([=](auto cell) FL_ALWAYS {
-      cell.prefetch(next);
-      const auto logit = cell.load(x);
-      const auto t = tanh(logit * inverse);
-      cell.store(capped, select(logit == -kInf, -kInf, cap * t.value));
-      cell.store(slopes, t.slope);
-    });
-  }
-
-  template <Lanes kWay>
-  void times_slope(Tile<T, kWay>& tile, Plane<T> plane) const {
-    const Plane<T> slopes = tile.work(kSlopes);
-    tile.sweep().each([=](auto cell) FL_ALWAYS {
-      cell.store(plane, times_or_zero(cell.load(plane), cell.load(slopes)));
-    });
+    if (cap_ > 0) soft_cap(tile, cap_, temperature_, tile.work(kCapped), tile.work(kSlopes));
   }
 
   template <Lanes kWay>
@@ -144,16 +128,7 @@ class CrossEntropy {
         .template fold<Sum, 4>(
             {stats[kTopMass], stats[kLowMass], stats[kGapSum], stats[kTargetSum]}, body,
             stats[kMax]);
-    for (Index r = 0; r < window.rows; r += kLanes<Rows>) {
-      if (!any((V::load(targets.live + r) != 0) & !(stats.at(kTargetSum, r) < kInf))) continue;
-      for (Index i = r; i < std::min(window.rows, r + kLanes<Rows>); ++i) {
-        for (Index c = 0; c < window.columns && targets.live[i] != 0; ++c) {
-          const T bad = *Cell<T, kWay>{i, c}.in(q);
-          if (bad >= 0 && bad < kInf) continue;
-          report(totals, job_, Argument::kTarget, window.first + i, bad, window.column + c);
-        }
-      }
-    }
+    targets.template check_probabilities<kWay>(job_, window, q, stats[kTargetSum], totals);
   }
 
   template <Lanes kWay>
@@ -265,7 +240,8 @@ class CrossEntropy {
       cell.store(curvature, keep(live != 0, fisher * share * others));
     };
     tile.sweep().each(body, fisher_, inverse_, top_rest_, targets.live);
-    if (cap_ > 0) times_slope(tile, curvature), times_slope(tile, curvature);
+    for (int power = 0; cap_ > 0 && power < 2; ++power)
+      times_slopes(tile, curvature, tile.work(kSlopes));
   }
 
   const Job& job_;

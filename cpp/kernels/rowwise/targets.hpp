@@ -69,6 +69,23 @@ struct RowTargets {
     totals.weight += job.settings->class_weights ? look_up_masses(job, rows) : sum_lanes(sum);
   }
 
+  // Reports the bad probabilities of the rows whose sum is not finite. A negative one makes it NaN.
+  template <Lanes kWay>
+  void check_probabilities(const Job& job, const Window& window, Plane<T> q, const T* sums,
+                           Totals& totals) const {
+    using Group = Vec<RowGroup<T>>;
+    for (Index group = 0; group < window.rows; group += kGroup) {
+      if (!any((Group::load(live + group) != 0) & !(Group::load(sums + group) < kInf))) continue;
+      for (Index r = group; r < std::min(window.rows, group + kGroup); ++r) {
+        for (Index c = 0; c < window.columns && live[r] != 0; ++c) {
+          const T x = *Cell<T, kWay>{r, c}.in(q);
+          if (x >= 0 && x < kInf) continue;
+          report(totals, job, Argument::kTarget, window.first + r, x, window.column + c);
+        }
+      }
+    }
+  }
+
   void mark_live(Index rows) const {
     const RowTargets self = *this;
     for (Index r = rows; r % kGroup != 0; ++r) self.weights[r] = 0;

@@ -115,9 +115,7 @@ class Tile {
     const bool transposed = !kAlong && std::abs(column_step) < std::abs(row_step);
     return {reinterpret_cast<std::uintptr_t>(corner(view)) + jump, row_step,
             transposed ? column_step * kCellRegisters * W : column_step,
-            transposed ? column_step
-            : kAlong   ? column_step
-                       : row_step};
+            transposed || kAlong ? column_step : row_step};
   }
 
   const Job& job_;
