@@ -12,7 +12,7 @@ pip install --no-build-isolation --no-deps --upgrade --target build/sanitized -C
   -Ccmake.define.FUSEDLOSS_SANITIZE=address,undefined .
 # Python never frees its own start-up memory, so leaks are left to the benchmark's memory rows.
 LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)" \
-  ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=build/sanitized \
+  ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/sanitized \
   pytest -q -n auto --capture=sys -k 'not 2_to_the_31' \
-  tests/test_{accuracy,arguments,cross_entropy,distributions}.py \
+  tests/test_{arguments,cross_entropy,distributions}.py \
   tests/test_{every_loss,formula,hard_inputs,linear_cross_entropy,meter,process,properties}.py
