@@ -97,6 +97,7 @@ Grid joined(const Grid& grid, Index pitch) {
 
 template <class T>
 void read(const Grid& grid, T* block, Index pitch) {
+  if (grid.length == 0) return;  // NumPy gives an empty array strides of 0, like a broadcast one
   if (!crosswise(grid)) {
     with_type(grid.view.type, [&]<class S>(S) { read_as<S>(joined(grid, pitch), block, pitch); });
   } else if (is_native<T>(grid.view, grid.data, grid.step)) {
