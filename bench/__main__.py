@@ -66,7 +66,8 @@ def main() -> None:
         row = contest.hold(case, options.skip)
         print(report.summary(row), file=sys.stderr)
         run["rows"] += [row] if row["times"] else []
-    report.save(run, options.output)
+        report.save(run, options.output)  # so that an interrupted run is not lost
+    report.publish(run, options.output)
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ class Contest:
     before: Contender | None = None  # runs ahead of every call, off the clock
     pause: float = _PAUSE_SECONDS
     least_calls: int = 1
+    compiles: bool = True  # if not, a first call that takes seconds is timing enough
     notes: Callable[[], dict[str, Any]] = dict  # other measurements for the row
 
 
@@ -106,7 +107,10 @@ def hold(case: Case, skip: str) -> dict[str, Any]:
     ):
         raise AssertionError(f"{case.name}: no peer agrees with fusedloss")
 
-    times: dict[str, list[float]] = {name: [] for name in contenders}
+    times = {
+        name: [estimates[name]] * (estimates[name] > 3 and not contest.compiles)
+        for name in contenders
+    }
     gc.disable()
     for _ in range(_TURNS):
         for name, contender in contenders.items():

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 import fusedloss as fl
-from bench.contest import OURS, Case, Contender, Contest
+from bench.contest import OURS, STREAM, Case, Contender, Contest
 from bench.kernels import classes, samples
+from bench.stream import streaming
 from fusedloss.boosting import Objective
 from tests import namespaces
 
@@ -61,7 +62,11 @@ def curvature(dtype: str, order: str) -> Contest:
     # Autograd gives the Hessian, not the Fisher information, so its answer is not compared.
     return Contest(
         {OURS: lambda: partial(loss.grad_and_hess, raw, y), "NumPy": lambda: numpy},
-        {"torch autograd": autograd, "Objective": whole_round},
+        {
+            "torch autograd": autograd,
+            "Objective": whole_round,
+            STREAM: partial(streaming, [raw, y], 2 * raw.nbytes, False),
+        },
     )
 
 
@@ -169,6 +174,7 @@ def boosted(name: str) -> Contest:
         entries,
         {"NumPy objective": lambda: partial(fit, "NumPy objective", InNumPy())},
         notes=lambda: scores,
+        compiles=False,
     )
 
 

@@ -90,9 +90,18 @@ def linear(rows: int, depth: int, count: int, grad: bool, narrow: bool, skip: st
         "torch": partial(by_torch, False),
         "torch, chunked": partial(by_torch, True),
     }
+    if rows * count > 10**8:  # it would take up to a minute a call
+        del entries["torch, chunked"]
     # OpenBLAS's threads spin for a tenth of a second.
     return with_memory(
-        Contest(entries, {"NumPy's products": products}, 5e-2 if narrow else 1e-3, pause=0.2), skip
+        Contest(
+            entries,
+            {"NumPy's products": products},
+            5e-2 if narrow else 1e-3,
+            pause=0.2,
+            compiles=False,
+        ),
+        skip,
     )
 
 

@@ -180,6 +180,9 @@ def plot(run: Run, path: Path) -> None:
 def save(run: Run, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(run, indent=1))
+
+
+def publish(run: Run, path: Path) -> None:
     path.with_suffix(".md").write_text(markdown(run))
     print(markdown(run).split("\n###")[0])
     plot(run, path.with_suffix(".png"))
