@@ -33,8 +33,9 @@ done
 
 # Forcing the baseline on a new CPU would not notice an instruction that an old one lacks.
 for cpu in Nehalem:baseline Haswell:avx2; do
-  OPENBLAS_CORETYPE=${cpu%:*} qemu-x86_64 -cpu "${cpu%:*}" "$work/oldest/bin/python" \
-    -m tests.native.cases --check "${cpu#*:}" 2> >(grep -v "TCG doesn't support" >&2)
+  "$work/oldest/bin/python" -m tests.native.cases pickle |
+    OPENBLAS_CORETYPE=${cpu%:*} qemu-x86_64 -cpu "${cpu%:*}" "$work/oldest/bin/python" \
+      -m tests.native.cases "${cpu#*:}" 2> >(grep -v "TCG doesn't support" >&2)
 done
 
 cmake -S . -B "$work/neon" -G Ninja -DFUSEDLOSS_PYTHON=OFF -DCMAKE_BUILD_TYPE=Release \

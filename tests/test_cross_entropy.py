@@ -105,6 +105,10 @@ def test_infinite_logit_gives_nan(classes, dtype, isa):
     assert np.isnan(fl.CrossEntropy()(logits, [0, 1], reduction="none")).all()
 
 
+def test_no_weight_to_divide_by_beats_nan():
+    assert_same(fl.CrossEntropy(class_weight=[0, 1]).value_and_grad([np.nan, 1], 0), (0, [0, 0]))
+
+
 def test_logits_masked_with_the_lowest_float(dtype, isa):
     logits = np.full((1, 40), np.finfo(dtype).min, dtype)
     logits[0, :2] = 0

@@ -187,16 +187,16 @@ Totals Call::run(int threads) {
   layout_.number(job_.rank, column_axis_, job_.probabilities ? job_.columns : 1);
   layout_.arrange(leader, job_);
 
-  if (job_.samples == 0) {
-    for (int p = 0; p < members_; ++p) {
-      for (const Array* result : {&grads_[p], &curvatures_[p]}) {
-        if (*result) result->object.attr("fill")(0);
-      }
-    }
-    return {0, 0, {Argument::kNone, 0, 0}};
-  }
-  const Totals totals = execute(entry_, job_, threads);
+  Totals totals = {0, 0, {Argument::kNone, 0, 0}};
+  if (job_.samples > 0) totals = execute(entry_, job_, threads);
   if (totals.fault.argument != Argument::kNone) raise(totals.fault);
+  if (job_.samples > 0 && (job_.divisor != 0 || totals.weight > 0)) return totals;
+  // With nothing to add up or to divide by, the gradient is 0 whatever the outputs hold.
+  for (int p = 0; p < members_; ++p) {
+    for (const Array* result : {&grads_[p], &curvatures_[p]}) {
+      if (*result) result->object.attr("fill")(0);
+    }
+  }
   return totals;
 }
 

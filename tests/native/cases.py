@@ -1,9 +1,11 @@
 """Known values for every kernel, for CPUs that run only under emulation.
 
-With no arguments it prints them for check_kernels.cpp. With `--check ISA` it checks the installed
-package, which must have chosen that instruction set.
+The reference always runs natively, since an emulator's faults can reach NumPy too. With no argument
+this prints the cases for check_kernels.cpp, and with `pickle` for a second run whose argument is the
+instruction set that the installed package must have chosen.
 """
 
+import pickle
 import sys
 
 import numpy as np
@@ -11,7 +13,7 @@ import numpy as np
 import fusedloss as fl
 from fusedloss import reference
 from tests.catalogue import ALL
-from tests.helpers import TOLERANCE, check
+from tests.helpers import TOLERANCE, assert_close
 
 
 def cases():
@@ -26,7 +28,9 @@ def cases():
                 outputs[0][np.flatnonzero(target != 1), 1] = -np.inf
             if entry.loss._row_axis is None:
                 outputs[-1][9] = np.nan
-            yield entry.loss, outputs, target, weights, dtype
+            options = {"sample_weight": weights, "reduction": "none"}
+            expected = reference.value_and_grad(entry.loss, outputs, target, **options)
+            yield entry.loss, outputs, target, weights, dtype, *expected
 
 
 def line(array):
@@ -34,16 +38,9 @@ def line(array):
     print(array.size, *map(repr, array.ravel().tolist()))
 
 
-def main():
-    for loss, outputs, target, weights, dtype in cases():
-        if sys.argv[1:]:
-            assert fl.info()["isa"] == sys.argv[2]
-            check(loss, outputs, target, dtype, sample_weight=weights, reduction="none")
-            continue
+def print_for_cpp():
+    for loss, outputs, target, weights, dtype, values, grads in cases():
         spec = loss._kernel_spec()
-        values, grads = reference.value_and_grad(
-            loss, outputs, target, sample_weight=weights, reduction="none"
-        )
         print(spec["name"], int(dtype == np.float64), len(outputs), TOLERANCE[dtype])
         for array in (
             spec.get("options", []),
@@ -55,8 +52,21 @@ def main():
             line(array)
         for output, grad in zip(outputs, grads, strict=True):
             line(output), line(grad)
-    print(f"known values on {fl.info()['isa']}: done", file=sys.stderr)
+
+
+def check_package(isa):
+    assert fl.info()["isa"] == isa
+    known = pickle.load(sys.stdin.buffer)
+    for loss, outputs, target, weights, dtype, values, grads in known:
+        actual = loss.value_and_grad(outputs, target, sample_weight=weights, reduction="none")
+        assert_close((actual[0], *actual[1]), (values, *grads), TOLERANCE[dtype])
+    print(f"{isa}: {len(known)} passed, 0 failed")
 
 
 if __name__ == "__main__":
-    main()
+    if len(sys.argv) == 1:
+        print_for_cpp()
+    elif sys.argv[1] == "pickle":
+        pickle.dump(list(cases()), sys.stdout.buffer)
+    else:
+        check_package(sys.argv[1])

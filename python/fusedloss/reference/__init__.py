@@ -58,7 +58,7 @@ def value_and_grad(
         ]
 
     grad = tuple(sums) if is_tuple else np.stack(sums, -1) if packed else sums[0]
-    return losses if reduction == "none" else float(losses.sum() / divisor), grad
+    return losses if reduction == "none" else float(_times(1 / divisor, losses.sum())), grad
 
 
 def _times(weights: Any, x: Any) -> Any:

@@ -50,6 +50,7 @@ def CrossEntropy(loss: Any, target: Any, logits: Any) -> Terms:
     log_p = np.where(unmasked, log_softmax(x), -np.inf)
     z = times(loss.z_loss * w, logsumexp(x))
     losses = times(z, logsumexp(x)) - times(t, log_p).sum(-1)
+    losses = np.where(np.isnan(x).any(-1), np.nan, losses)
     grad = times(times(np.exp(log_p), (t.sum(-1) + 2 * z)[..., None]) - t, slope)
     return Terms(
         times(counts, losses),
