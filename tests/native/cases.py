@@ -1,8 +1,8 @@
 """Known values for every kernel, for CPUs that run only under emulation.
 
 The reference always runs natively, since an emulator's faults can reach NumPy too. With no argument
-this prints the cases for check_kernels.cpp, and with `pickle` for a second run whose argument is the
-instruction set that the installed package must have chosen.
+this prints the cases for check_kernels.cpp, and with `pickle` for a second run whose argument is
+the instruction set that the installed package must have chosen.
 """
 
 import pickle

@@ -102,7 +102,7 @@ struct RowTargets {
                              FL_ALWAYS { return table[std::max<Index>(self.labels[r], 0)]; };
     V sum = 0;
     for (Index r = 0; r < rows; r += kGroup) {
-      V mass;
+      V mass = 0;
       FL_UNROLL for (int i = 0; i < kRegisters<Doubles<RowGroup<T>>>; ++i) {
         FL_UNROLL for (int lane = 0; lane < V::kEach; ++lane) mass.raw[i][lane] =
             mass_of(r + i * V::kEach + lane);
