@@ -89,10 +89,12 @@ class PartialStats {
   template <class S>
   void merge(const Stats<double>& into, const Stats<S>& from, Index rows) const {
     for (Index r = 0; r < rows; r += kLanes<double>) {
-      V a[kStatCount], b[kStatCount] = {};
+      V a[kStatCount], b[kStatCount];
       FL_UNROLL for (int s = 0; s < kStatCount; ++s) {
         a[s] = V::load(into[Stat(s)] + r);
-        FL_UNROLL for (int i = 0; i < kLanes<double>; ++i) b[s].raw[0][i] = from[Stat(s)][r + i];
+        double lanes[kLanes<double>];
+        FL_UNROLL for (int i = 0; i < kLanes<double>; ++i) lanes[i] = from[Stat(s)][r + i];
+        b[s] = V::load(lanes);
       }
       const V top = max(a[kMax], b[kMax]);
       rebase(a, top), rebase(b, top);

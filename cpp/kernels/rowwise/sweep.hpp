@@ -186,7 +186,8 @@ struct Sweep {
   template <class Op, class U, std::size_t N, class Body, class... Own>
   static FL_INLINE std::array<Vec<U>, N> fold_cells(const Body& body, Index r, Index cells,
                                                     Own... own) {
-    std::array<Wide<U>, N> earlier{};
+    std::array<Wide<U>, N> earlier;
+    earlier.fill(0);
     for (Index i = 0;;) {
       auto sums = identity<Op, U, N>();
       for (const Index end = std::min(cells, i + Op::kRun); i < end; ++i) {
