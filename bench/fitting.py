@@ -75,6 +75,7 @@ def linear_model(name: str, rows: int, columns: int) -> Contest:
     from sklearn import linear_model as peers
 
     from fusedloss.sklearn import LinearModel
+    from fusedloss.sklearn._solver import _scipys_blas
 
     rng, alpha = np.random.default_rng(0), 1e-4
     X = rng.standard_normal((rows, columns))
@@ -93,9 +94,12 @@ def linear_model(name: str, rows: int, columns: int) -> Contest:
     }[name]
 
     def fitted(model: Any) -> Contender:
-        return lambda: getattr(
-            model.fit(X, y), "predict_proba" if name == "multinomial" else "predict"
-        )(X[:100])
+        def run() -> Any:
+            with _scipys_blas().limit(limits=1):  # as LinearModel does; it helps its peers as much
+                model.fit(X, y)
+            return getattr(model, "predict_proba" if name == "multinomial" else "predict")(X[:100])
+
+        return run
 
     entries = {
         f"scikit-learn, {solver}": partial(fitted, peer(solver=solver, tol=1e-7, max_iter=1000))

@@ -1,6 +1,8 @@
 // Working memory that each thread keeps between calls, so that a small call allocates nothing.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <memory>
 #include <new>
 #include <vector>
@@ -18,6 +20,13 @@ class Buffer {
     if (bytes > size_) {
       data_.reset(::operator new(bytes, kLine));
       size_ = bytes;
+#ifdef MADV_HUGEPAGE
+      // A block of logits is tens of thousands of small pages, each a fault on first use.
+      constexpr std::uintptr_t kHuge = 1 << 21;
+      const auto start =
+          (reinterpret_cast<std::uintptr_t>(data_.get()) + kHuge - 1) / kHuge * kHuge;
+      if (bytes >= 4 * kHuge) madvise(reinterpret_cast<void*>(start), bytes - kHuge, MADV_HUGEPAGE);
+#endif
     }
     return static_cast<T*>(data_.get());
   }
