@@ -33,6 +33,8 @@ def prepare_process(options: argparse.Namespace) -> None:
     if options.avx2:
         os.environ.update(
             FUSEDLOSS_ISA="avx2",
+            # torch would reuse code that it compiled for wider vectors, and get wrong answers.
+            TORCHINDUCTOR_CACHE_DIR=str(Path("build/inductor-avx2").resolve()),
             ATEN_CPU_CAPABILITY="avx2",
             XLA_FLAGS="--xla_cpu_max_isa=AVX2",
             NPY_DISABLE_CPU_FEATURES="X86_V4 AVX512_ICL AVX512_SPR",
