@@ -22,7 +22,7 @@ def blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(blocks, PAGES)], ids=lambda page: page.name)
 def test_code_blocks_run(page, tmp_path):
     assert run_python("\n".join([*blocks(page), "print('ran')"]), cwd=tmp_path).endswith("ran")
 
