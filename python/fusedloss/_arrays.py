@@ -58,6 +58,12 @@ def unwrapped(outputs: Any) -> Any:
     return outputs[0] if wrapped else outputs
 
 
+def refuse_list(outputs: Any, count: int, kind: str = "array") -> None:
+    """For a loss with `count` outputs, before a front end converts them."""
+    if isinstance(outputs, list) and count > 1:
+        raise TypeError(f"outputs must be a tuple of {kind}s or one {kind}; a list could be either")
+
+
 def without_trailing_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
     while shape and shape[-1] == 1:
         shape = shape[:-1]

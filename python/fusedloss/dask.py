@@ -8,7 +8,7 @@ from typing import Any
 import dask.array
 import numpy as np
 
-from fusedloss._arrays import as_array, stand_in, without_trailing_ones
+from fusedloss._arrays import as_array, refuse_list, stand_in, without_trailing_ones
 from fusedloss._loss import Loss, Reduction, check_front_end
 
 __all__ = ["value", "value_and_grad"]
@@ -97,10 +97,7 @@ class _Blocks:
 
     def __init__(self, loss: Loss, outputs: Any, target: Any, sample_weight: Any) -> None:
         self.is_tuple = isinstance(outputs, tuple)
-        if isinstance(outputs, list) and len(loss.output_names) > 1:
-            raise TypeError(
-                "outputs must be a tuple of arrays or one array; a list could be either"
-            )
+        refuse_list(outputs, len(loss.output_names))
         given = [x for x in (outputs if self.is_tuple else [outputs]) if x is not None]
         members, target = [_lazy(x, "outputs") for x in given], _lazy(target, "target")
         weight = None if sample_weight is None else _lazy(sample_weight, "sample_weight")

@@ -10,7 +10,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.experimental.buffer_callback import buffer_callback
 
-from fusedloss._arrays import stand_in
+from fusedloss._arrays import refuse_list, stand_in
 from fusedloss._loss import Loss, Reduction, check_front_end
 from fusedloss._per_sample import one_for_each_sample, shared_gradients
 
@@ -161,10 +161,7 @@ def wrap(loss: Loss, reduction: Reduction = "mean") -> Callable[..., jax.Array]:
     def function(
         outputs: Any, target: Any, sample_weight: Any = None, normalizer: Any = None
     ) -> jax.Array:
-        if isinstance(outputs, list) and len(loss.output_names) > 1:
-            raise TypeError(
-                "outputs must be a tuple of arrays or one array; a list could be either"
-            )
+        refuse_list(outputs, len(loss.output_names))
         outputs = tuple(map(array, outputs)) if isinstance(outputs, tuple) else array(outputs)
         return run(outputs, (array(target), array(sample_weight), array(normalizer)))
 

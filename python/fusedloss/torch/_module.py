@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import fusedloss
-from fusedloss._arrays import as_array, stand_in
+from fusedloss._arrays import as_array, refuse_list, stand_in
 from fusedloss._loss import Reduction, check_front_end
 from fusedloss._per_sample import one_for_each_sample
 from fusedloss.torch._autograd import apply, is_transformed
@@ -66,10 +66,7 @@ class Loss(torch.nn.Module):
                 "fusedloss.torch.Loss supports backward() and torch.compile, but not "
                 "torch.func, forward-mode differentiation or torch.jit.trace"
             )
-        if isinstance(outputs, list) and count > 1:
-            raise TypeError(
-                "outputs must be a tuple of tensors or one tensor; a list could be either"
-            )
+        refuse_list(outputs, count, "tensor")
         given = outputs if isinstance(outputs, tuple) else (outputs,)
         members = [_tensor(x, "outputs", constant=False) for x in given if x is not None]
         target = _tensor(target, "target", constant=True)
