@@ -3,9 +3,8 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from fusedloss._core.arrays import Array, as_array
+from fusedloss._core.arrays import Array
 from fusedloss._core.calls import check_loss, takes_one_array
 from fusedloss._core.loss import Loss
 
@@ -21,22 +20,11 @@ def check_fittable(loss: Any) -> None:
 
 def constant_outputs(start: Array, rows: int, offset: Array | None) -> Array:
     """A row of outputs for each sample, with the offset added to the first."""
-    outputs = np.tile(start, (rows, 1))
+    outputs = np.empty((rows, len(start)), order="F")
+    outputs[:] = start
     if offset is not None:
         outputs[:, 0] += offset
     return outputs
-
-
-def outputs_from(raw_predictions: ArrayLike, start: Array, scale: Array) -> Array:
-    """The outputs for a booster's predictions."""
-    raw = as_array(raw_predictions, "raw_predictions")
-    if (raw.shape[1:] or (1,)) != start.shape:
-        raise ValueError(
-            f"raw_predictions has shape {raw.shape}, but there are {len(start)} outputs a row"
-        )
-    outputs = np.multiply(raw, scale, dtype=np.float64, order="F")
-    outputs += start
-    return np.asarray(outputs)
 
 
 class Units(NamedTuple):

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 from sklearn.base import BaseEstimator
-from sklearn.utils import ClassifierTags, RegressorTags, check_array
+from sklearn.utils import ClassifierTags, RegressorTags, _safe_indexing, check_array, check_X_y
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import _num_samples, check_is_fitted, validate_data
 
 from fusedloss._core.arrays import Array
 from fusedloss._core.calls import for_table
@@ -17,6 +17,7 @@ from fusedloss._core.loss import Loss
 from fusedloss._core.pickling import PicklesByPublicName
 from fusedloss._fitting.data import Data, in_working_range
 from fusedloss._fitting.units import check_fittable
+from fusedloss.sklearn._frames import Levels, encoded, levels_of
 
 
 def _per_row(values: Any, name: str, rows: int) -> Array | None:
@@ -29,6 +30,19 @@ def _per_row(values: Any, name: str, rows: int) -> Array | None:
     return np.ravel(array)
 
 
+def _checked_weights(sample_weight: Any, X: Any) -> Array | None:
+    if sample_weight is None:
+        return None
+    weights = np.asarray(_per_row(sample_weight, "sample_weight", _num_samples(X)))
+    for i in np.flatnonzero(weights < 0)[:1]:
+        raise ValueError(
+            f"sample_weight must not be negative, but sample_weight[{i}] is {weights[i]}"
+        )
+    if not weights.any():
+        raise ValueError("there is no sample with a weight above zero")
+    return in_working_range(weights)
+
+
 def _classifies(model: Any) -> bool:
     """scikit-learn asks before `fit` has checked that the loss is one."""
     return isinstance(model.loss, Loss) and model.loss.spec.target.classifies
@@ -39,6 +53,7 @@ class LikelihoodModel(PicklesByPublicName, BaseEstimator):  # type: ignore[misc]
 
     loss: Loss
     _allows_nan: ClassVar[bool] = False
+    _reads_categories: ClassVar[bool] = False
     _public_module = "fusedloss.sklearn"
 
     def _raw_outputs(self, X: Any) -> Array:
@@ -50,33 +65,40 @@ class LikelihoodModel(PicklesByPublicName, BaseEstimator):  # type: ignore[misc]
         """The loss, for rows of outputs and for labels that are positions in `classes_`."""
         return for_table(self.loss)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "n_features_in_" in state:  # format 1 read every column as numbers
+            state = {"categories_": None, "has_offset_": False, **state}
+        super().__setstate__(state)
+
     def _validate(self, X: Any, *y: Any, reset: bool) -> Any:
-        finite = "allow-nan" if self._allows_nan else True
-        dtype = [np.float64, np.float32] if self._allows_nan else np.float64
-        return validate_data(
-            self, X, *y, reset=reset, accept_sparse="csr", dtype=dtype, ensure_all_finite=finite
-        )
+        checks = {
+            "accept_sparse": "csr",
+            "dtype": [np.float64, np.float32] if self._allows_nan else np.float64,
+            "ensure_all_finite": "allow-nan" if self._allows_nan else True,
+        }
+        if self.categories_ is None:
+            return validate_data(self, X, *y, reset=reset, **checks)
+        if np.ndim(X) != 2:
+            raise ValueError("X must be a table, with a row for each sample")
+        validate_data(self, X, *y, reset=reset, skip_check_array=True)
+        check = check_X_y if y else check_array
+        return check(encoded(X, self.categories_), *y, estimator=self, **checks)
 
     def _data(
         self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None, *, reset: bool = False
     ) -> Data:
         check_fittable(self.loss)
+        weights, rows = _checked_weights(sample_weight, X), None
+        if weights is not None and not weights.all():
+            rows = np.flatnonzero(weights)
+            if y is not None and _num_samples(y) == len(weights):  # a masked target is not checked
+                y = _safe_indexing(y, np.where(weights, np.arange(len(weights)), rows[0]))
+        if reset:
+            self.categories_: Levels | None = levels_of(X, rows) if self._reads_categories else None
+            self.has_offset_ = offset is not None
         X, y = self._validate(X, y, reset=reset)
-        data = Data(
-            X=X,
-            y=y,
-            weights=_per_row(sample_weight, "sample_weight", len(y)),
-            offset=_per_row(offset, "offset", len(y)),
-        )
-        counted = np.ones(len(y), bool)
-        if data.weights is not None:
-            for i in np.flatnonzero(data.weights < 0)[:1]:
-                raise ValueError(
-                    f"sample_weight must not be negative, but sample_weight[{i}] is "
-                    f"{data.weights[i]}"
-                )
-            data = data._replace(weights=in_working_range(data.weights))
-            counted &= data.weights != 0
+        data = Data(X=X, y=y, weights=weights, offset=_per_row(offset, "offset", len(y)))
+        counted = np.ones(len(y), bool) if weights is None else weights != 0
         target = self.loss.spec.target
         if not target.classifies:
             data = data._replace(y=y.astype(np.float64))
@@ -101,9 +123,18 @@ class LikelihoodModel(PicklesByPublicName, BaseEstimator):  # type: ignore[misc]
                 raise ValueError(
                     "Only binary classification is supported. For more, use CrossEntropy"
                 )
+            self._check_class_weights()
         for label in y[~np.isin(y, self.classes_)][:1]:
             raise ValueError(f"y holds the class {label!r}, which was not seen in fit")
         return np.searchsorted(self.classes_, y)
+
+    def _check_class_weights(self) -> None:
+        weights = self.loss.spec.options.get("class_weight")
+        if weights is not None and np.size(weights) != len(self.classes_):
+            raise ValueError(
+                f"class_weight has {np.size(weights)} entries, but y has the "
+                f"{len(self.classes_)} classes {self.classes_.tolist()}; give one for each of them"
+            )
 
     def _with_offset(self, X: Any, offset: Array | None) -> Array:
         outputs = self._raw_outputs(X)
@@ -237,7 +268,7 @@ class LikelihoodModel(PicklesByPublicName, BaseEstimator):  # type: ignore[misc]
         sample_weight : array of shape (n_samples,), optional
             Not negative. A row of weight 0 is left out.
         offset : array of shape (n_samples,), optional
-            Added to the first output, as a log exposure is to a log mean.
+            Added to the first output. It is required after a fit with one.
 
         Returns
         -------
@@ -253,6 +284,12 @@ class LikelihoodModel(PicklesByPublicName, BaseEstimator):  # type: ignore[misc]
         -1.0
         """
         check_is_fitted(self)
+        if self.has_offset_ and offset is None:
+            raise ValueError(
+                "the model was fitted with an offset, so score needs one too. In cross-validation "
+                "use metadata routing: sklearn.set_config(enable_metadata_routing=True), and then "
+                "model.set_fit_request(offset=True).set_score_request(offset=True)"
+            )
         data = self._data(X, y, sample_weight=sample_weight, offset=offset)
         outputs = self._with_offset(data.X, data.offset)
         return -float(self._encoded_loss(outputs, data.y, sample_weight=data.weights))

@@ -2,89 +2,44 @@
 
 from __future__ import annotations
 
+import importlib
 import warnings
 from typing import Any
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted
 
 from fusedloss._core.arrays import Array
 from fusedloss._core.loss import Loss
 from fusedloss._fitting.data import Data
-from fusedloss._fitting.units import outputs_from
-from fusedloss.boosting import Objective
+from fusedloss._fitting.search import best_shift
+from fusedloss._fitting.state import State
+from fusedloss.boosting._coordinates import Coordinates, outputs_from
+from fusedloss.boosting._features import Features
+from fusedloss.boosting._rounds import boost
 from fusedloss.sklearn._base import LikelihoodModel
-from fusedloss.sklearn._outliers import Metric, best_constant, stopping_metric, with_bounded_weights
+from fusedloss.sklearn._frames import ordered_columns
 
 
-def _train_lightgbm(
-    booster: Any,
-    objective: Objective,
-    *,
-    train: Data,
-    valid: Data | None,
-    metric: Metric,
-    patience: int,
-) -> tuple[Any, int, int]:
-    import lightgbm
-
-    # LightGBM fails on a custom objective if it has filtered out every feature beforehand.
-    params = {
-        "verbosity": -1,
-        "feature_pre_filter": False,
-        **booster.get_params(),
-        **objective.lightgbm_params,
-    }
-    if "verbose" in params:
-        del params["verbosity"]
-    for name in ("n_estimators", "importance_type", "class_weight"):
-        del params[name]
-    if (params["n_jobs"] or 0) < 0:
-        params["n_jobs"] = None
-    data = lightgbm.Dataset(train.X, train.y, weight=train.weights)
-    stopping: dict[str, Any] = {}
-    if valid:
-        stopping = {
-            "valid_sets": [data.create_valid(valid.X, valid.y)],
-            "feval": lambda raw, _: ("nll", metric(raw), False),
-            "callbacks": [lightgbm.early_stopping(patience, verbose=False)],
-        }
-    model = lightgbm.train(params, data, booster.n_estimators, **stopping)
-    del model.params["objective"]
-    return model, model.best_iteration or booster.n_estimators, booster.n_estimators
+def _adapter_for(booster: Any) -> Any:
+    """The module for the library of a wrapper or of a trained booster. It imports that library."""
+    packages = {cls.__module__.partition(".")[0] for cls in type(booster).__mro__}
+    for package in packages & {"lightgbm", "xgboost"}:
+        return importlib.import_module(f"fusedloss.boosting._{package}")
+    raise TypeError(f"booster must be an LGBMRegressor or an XGBRegressor, not {booster!r}")
 
 
-def _train_xgboost(
-    booster: Any,
-    objective: Objective,
-    *,
-    train: Data,
-    valid: Data | None,
-    metric: Metric,
-    patience: int,
-) -> tuple[Any, int, int]:
-    import xgboost
+def _level(train: State, valid: State, *, first: float) -> float:
+    """The constant that the only output still lacks, over the training and the held-out rows.
 
-    params = {
-        **booster.get_xgb_params(),
-        **objective.xgboost_params,
-        "objective": None,
-        "eval_metric": None,
-    }
-    data = xgboost.DMatrix(train.X, train.y, weight=train.weights, missing=booster.missing)
-    stopping: dict[str, Any] = {}
-    if valid:
-        stopping = {
-            "evals": [(xgboost.DMatrix(valid.X, valid.y, missing=booster.missing), "valid")],
-            "custom_metric": lambda raw, _: ("nll", metric(raw)),
-            "early_stopping_rounds": patience,
-            "maximize": False,
-        }
-    limit = booster.get_num_boosting_rounds()
-    model = xgboost.train(params, data, limit, obj=objective, verbose_eval=False, **stopping)
-    best = model.best_iteration + 1 if valid else limit
-    return model[:best], best, limit
+    Otherwise the mean would lack any rare, large targets that happened to be held out.
+    """
+    table, y = np.concatenate([train.table, valid.table]), np.concatenate([train.y, valid.y])
+    weights = None if valid.weights is None else np.append(train.weights, valid.weights)  # type: ignore[arg-type]
+    both = train._replace(table=table, y=y, weights=weights)
+    return best_shift(both, 0, first=1e-2 * first, tolerance=1e-6)
 
 
 class BoostedModel(LikelihoodModel):
@@ -108,12 +63,16 @@ class BoostedModel(LikelihoodModel):
 
     Attributes
     ----------
-    booster_ : lightgbm.Booster or xgboost.Booster
-        The trees.
     best_iteration_ : int
-        The number of rounds kept.
-    start_, scale_ : ndarray of shape (n_outputs,)
-        The outputs are `start_ + scale_ * raw`, where `raw` is what the trees predict.
+        The number of rounds kept. Outputs after the first may keep fewer.
+    feature_importances_ : ndarray of shape (n_outputs, n_features)
+        Of the booster's `importance_type`.
+    boosters_ : list of lightgbm.Booster or xgboost.Booster
+        The trees: a booster for each output, or one for all the classes.
+    start_, scale_, transforms_ : sequence of length n_outputs
+        What the trees' predictions mean, as for `fusedloss.boosting.Objective`.
+    categories_ : list or None
+        For each column, its levels or None. The trees see a level as its position.
     classes_ : ndarray of shape (n_classes,)
         A classifier's labels, sorted.
 
@@ -131,6 +90,7 @@ class BoostedModel(LikelihoodModel):
     """
 
     _allows_nan = True
+    _reads_categories = True
 
     def __init__(
         self,
@@ -154,7 +114,7 @@ class BoostedModel(LikelihoodModel):
         Parameters
         ----------
         X : array, sparse matrix or DataFrame of shape (n_samples, n_features)
-            The features, with NaN for a missing one.
+            The features, with NaN for a missing one. A DataFrame may have categories and strings.
         y : array of shape (n_samples,)
             The target. Class labels may be strings.
         sample_weight : array of shape (n_samples,), optional
@@ -180,28 +140,39 @@ class BoostedModel(LikelihoodModel):
         >>> model.fit(X, y, eval_set=([[0], [1]], [3, 5])).best_iteration_
         7
         """
-        if not hasattr(self.booster, "get_xgb_params") and not hasattr(self.booster, "num_leaves"):
-            raise TypeError(
-                f"booster must be an LGBMRegressor or an XGBRegressor, not {self.booster!r}"
-            )
+        adapter = _adapter_for(self.booster)
+        if not hasattr(self.booster, "get_params"):
+            raise TypeError("booster must be an LGBMRegressor or an XGBRegressor, not a Booster")
         data = self._data(X, y, sample_weight=sample_weight, offset=offset, reset=True)
         train, valid = self._split(data, eval_set)
-        loss = self._encoded_loss
-        train = with_bounded_weights(loss, train)
-        start = best_constant(loss, train)
-        objective = Objective._starting_at(loss, start, train)
-        self.start_, self.scale_ = objective.start, objective.scale
-
-        run = _train_xgboost if hasattr(self.booster, "get_xgb_params") else _train_lightgbm
-        patience = self.n_iter_no_change or 0
-        self.booster_, self.best_iteration_, limit = run(
-            self.booster,
-            objective,
-            train=train,
-            valid=valid,
-            metric=stopping_metric(objective, valid or train),
-            patience=patience,
+        features = Features(
+            width=self.n_features_in_,
+            names=getattr(self, "feature_names_in_", None),
+            categorical=[i for i, x in enumerate(self.categories_ or ()) if x is not None],
+            ordered=ordered_columns(X),
         )
+        trainer = adapter.Trainer(self.booster, features, train=train, valid=valid)
+        limit, patience = trainer.settings.rounds, trainer.settings.patience
+        if patience and not valid:
+            raise ValueError(
+                f"the booster's early_stopping_rounds={patience} needs held-out rows, but "
+                "n_iter_no_change is None"
+            )
+        patience = patience or self.n_iter_no_change or 0
+
+        loss = self._encoded_loss
+        coordinates = Coordinates.of(loss, train)
+        on_train = coordinates.state(loss, train)
+        on_valid = coordinates.state(loss, valid) if valid else None
+        fitted = boost(trainer, coordinates, train=on_train, valid=on_valid, patience=patience)
+        self.boosters_, self.best_iteration_ = fitted.boosters, fitted.rounds
+        self.start_, self.scale_ = coordinates.start + fitted.shifts, coordinates.scale
+        self.transforms_ = coordinates.transforms
+        self.missing_, self.fills_sparse_ = trainer.missing, trainer.fills_sparse
+        is_regression = len(self.start_) == 1 and not loss.spec.target.classifies
+        if on_valid and eval_set is None and is_regression:
+            self.start_ += _level(on_train, on_valid, first=self.scale_[0])
+
         if valid and self.best_iteration_ + patience > limit:
             warnings.warn(
                 f"BoostedModel reached n_estimators={limit} before the validation loss stopped "
@@ -246,11 +217,44 @@ class BoostedModel(LikelihoodModel):
             )
         return data.rows(np.sort(order[~held])), data.rows(np.sort(order[held]))
 
+    @property
+    def feature_importances_(self) -> Array:
+        """How much each output's trees use each feature, by the booster's `importance_type`.
+
+        Returns
+        -------
+        ndarray of shape (n_outputs, n_features)
+            As the booster gives them: LightGBM's are totals, and XGBoost's sum to 1 in each row.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> from lightgbm import LGBMRegressor
+        >>> import fusedloss as fl
+        >>> from fusedloss.sklearn import BoostedModel
+        >>> X, y = np.repeat([[5, 0], [5, 1]], 100, axis=0), np.repeat([2, 6], 100)
+        >>> booster = LGBMRegressor(n_estimators=10, n_jobs=1)
+        >>> model = BoostedModel(fl.MSE(), booster, n_iter_no_change=None).fit(X, y)
+        >>> model.feature_importances_.tolist()
+        [[0.0, 10.0]]
+        """
+        check_is_fitted(self)
+        adapter, kind = _adapter_for(self.boosters_[0]), self.booster.importance_type
+        return np.vstack([adapter.importances(booster, kind) for booster in self.boosters_])
+
     def _raw_outputs(self, X: Any) -> Array:
-        if hasattr(self.booster_, "inplace_predict"):
-            raw = self.booster_.inplace_predict(
-                X, predict_type="margin", missing=self.booster.missing
-            )
-        else:
-            raw = self.booster_.predict(X, raw_score=True)
-        return outputs_from(raw.reshape(X.shape[0], -1), self.start_, self.scale_)
+        adapter = _adapter_for(self.boosters_[0])
+        raw = adapter.predict(self.boosters_, X, missing=self.missing_, fills=self.fills_sparse_)
+        return outputs_from(raw, start=self.start_, scale=self.scale_, transforms=self.transforms_)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "boosters_")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "booster_" in state:  # format 1, with one booster for all outputs
+            state = dict(state)
+            state["boosters_"] = [state.pop("booster_")]
+            state["transforms_"] = (None,) * len(state["start_"])
+            state["missing_"] = getattr(state["booster"], "missing", np.nan)
+            state["fills_sparse_"] = False
+        super().__setstate__(state)

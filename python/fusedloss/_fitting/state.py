@@ -1,0 +1,98 @@
+"""A loss at a row of outputs for each sample, on the scales along which a fit moves them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from fusedloss._core.arrays import Array
+from fusedloss._core.loss import Loss
+
+
+class Transform(NamedTuple):
+    """Maps all the real numbers onto the values that an output may take."""
+
+    to_output: Callable[[Array], Any]
+    from_output: Callable[[Array], Any]
+    slope: Callable[[Array], Any]  # of `to_output`
+
+
+# Pickles hold these names. None is an output that moves on its own scale.
+TransformName: TypeAlias = Literal["log", "logit", "log_softplus"] | None
+TRANSFORMS: dict[TransformName, Transform] = {
+    "log": Transform(to_output=np.exp, from_output=np.log, slope=np.exp),
+    "logit": Transform(
+        to_output=lambda x: np.exp(-np.logaddexp(0, -x)),
+        from_output=lambda p: np.log(p) - np.log1p(-p),
+        slope=lambda x: np.exp(-np.logaddexp(0, -x) - np.logaddexp(0, x)),
+    ),
+    "log_softplus": Transform(
+        to_output=lambda x: np.exp(x) + np.log(-np.expm1(-np.exp(x))),
+        from_output=lambda output: np.log(np.logaddexp(0, output)),
+        slope=lambda x: np.exp(x) / -np.expm1(-np.exp(x)),
+    ),
+}
+
+
+def to_outputs(table: Array, transforms: tuple[TransformName, ...]) -> Array:
+    """The loss's outputs, for a table with a column for each."""
+    if not any(transforms):
+        return table
+    outputs = table.copy("K")
+    for column, name in enumerate(transforms):
+        if name:
+            outputs[:, column] = TRANSFORMS[name].to_output(table[:, column])
+    return outputs
+
+
+class State(NamedTuple):
+    """Where a fit stands. Gradients and steps are those of `table`, and not of the outputs."""
+
+    loss: Loss
+    transforms: tuple[TransformName, ...]
+    table: Array  # (samples, outputs), in Fortran order
+    y: Array
+    weights: Array | None
+
+    def mean_loss(self) -> float:
+        outputs = to_outputs(self.table, self.transforms)
+        return float(self.loss(outputs, self.y, sample_weight=self.weights))
+
+    def losses(self) -> Array:
+        """Without their weights."""
+        outputs = to_outputs(self.table, self.transforms)
+        return np.ravel(self.loss(outputs, self.y, reduction="none"))
+
+    def grad_and_hess(self) -> tuple[Array, Array]:
+        """With their weights."""
+        outputs = to_outputs(self.table, self.transforms)
+        grad, hess = self.loss.grad_and_hess(outputs, self.y, sample_weight=self.weights)
+        for column, name in enumerate(self.transforms):
+            if name:
+                slope = TRANSFORMS[name].slope(self.table[:, column])
+                grad[:, column] *= slope
+                hess[:, column] *= slope * slope
+        return grad, hess
+
+    def grad(self, column: int) -> Array:
+        return self.grad_and_hess()[0][:, column]
+
+    def mean(self, weighted: Array) -> Any:
+        """Over the samples, of numbers that already carry their weights."""
+        return weighted.sum(0) / (len(self.y) if self.weights is None else self.weights.sum())
+
+    def moved(self, column: int, step: Array | float) -> State:
+        table = self.table.copy("F")
+        table[:, column] += step
+        return State(self.loss, self.transforms, table, self.y, self.weights)
+
+    def rows(self, index: Array | slice) -> State:
+        weights = None if self.weights is None else self.weights[index]
+        table = self.table[index] if isinstance(index, slice) else self.table.T.take(index, 1).T
+        return State(self.loss, self.transforms, table, self.y[index], weights)
+
+    def thinned(self, size: int) -> State:
+        """At most this many samples, evenly spaced."""
+        return self.rows(slice(None, None, -(-len(self.y) // size)))

@@ -1,0 +1,153 @@
+"""What the trees' raw predictions mean, chosen so that no setting depends on the target's units."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fusedloss._core.arrays import Array, as_array
+from fusedloss._core.loss import Loss
+from fusedloss._core.spec import Output
+from fusedloss._fitting.constants import Sample
+from fusedloss._fitting.data import Data
+from fusedloss._fitting.state import TRANSFORMS, State, TransformName, to_outputs
+from fusedloss._fitting.units import constant_outputs
+from fusedloss.boosting import _probing as probing
+from fusedloss.boosting._curvature import measured_curvature
+from fusedloss.boosting._start import settled
+
+_LONGEST_STEP = 10.0  # on a log or logit scale
+
+
+def outputs_from(
+    raw_predictions: ArrayLike,
+    *,
+    start: Array,
+    scale: Array,
+    transforms: tuple[TransformName, ...],
+) -> Array:
+    """The outputs for a booster's predictions, in their shape."""
+    raw = as_array(raw_predictions, "raw_predictions")
+    if (raw.shape[1:] or (1,)) != start.shape:
+        raise ValueError(
+            f"raw_predictions has shape {raw.shape}, but there are {len(start)} outputs a row"
+        )
+    table = np.multiply(raw.reshape(-1, len(start)), scale, dtype=np.float64, order="F")
+    table += start
+    return to_outputs(table, transforms).reshape(raw.shape)
+
+
+class Coordinates(NamedTuple):
+    """An output is its transform of `start + scale * raw`. An array has an entry for each."""
+
+    start: Array
+    scale: Array  # 1 on a log or logit scale, and else the size of a residual
+    transforms: tuple[TransformName, ...]
+    is_measured: Array  # the curvature is, since the loss's own is no guide to a step
+    longest_step: Array  # of a leaf; inf where the curvature needs no such bound
+    row_count: Array  # what a row counts, on average, for `min_child_weight` and `reg_lambda`
+    divisor: Array  # of the loss, which makes it count so at the start
+    dispersion: float  # the loss's own unit: near 1 for a likelihood, twice the variance for MSE
+
+    @classmethod
+    def of(cls, loss: Loss, data: Data) -> Coordinates:
+        start = loss.initial_outputs(data.y, data.weights)
+        declared = loss.spec.outputs
+        if loss.spec.target.kind == "class":  # its one output has a column for each class
+            declared *= len(start)
+        transforms, has_units = _scales_of(loss, data, declared=declared, start=start)
+        for column, name in enumerate(transforms):
+            if name:
+                start[column] = TRANSFORMS[name].from_output(start[column])
+
+        def state_at(start: Array) -> State:
+            table = constant_outputs(start, len(data.y), data.offset)
+            return State(loss, transforms, table, data.y, data.weights)
+
+        if loss.spec.target.kind != "class":
+            start = settled(state_at, start, offset=data.offset)
+        state = state_at(start)
+        # Only the Fisher information of a smooth likelihood makes a Newton step right. A formula's
+        # own curvature is its squared gradient, which does not even have the right units.
+        is_measured = np.array(
+            [x.link is None or (x.role == "location" and not loss.spec.smooth) for x in declared]
+        )
+        curvature, mean_square = _sizes(state, is_measured)
+        scale = np.where(has_units, np.sqrt(mean_square) / curvature, 1)
+        counts = np.where(has_units, 1, _row_counts(state, curvature**2 / mean_square))
+        return cls(
+            start=start,
+            scale=scale,
+            transforms=transforms,
+            is_measured=is_measured,
+            longest_step=np.where(has_units | is_measured, np.inf, _LONGEST_STEP),
+            row_count=counts,
+            divisor=curvature * scale**2 / counts,
+            dispersion=1.0 if loss.spec.target.classifies else float(mean_square[0] / curvature[0]),
+        )
+
+    def state(self, loss: Loss, data: Data) -> State:
+        """These rows, before any tree."""
+        table = constant_outputs(self.start, len(data.y), data.offset)
+        return State(loss, self.transforms, table, data.y, data.weights)
+
+    def outputs(self, raw: ArrayLike) -> Array:
+        return outputs_from(raw, start=self.start, scale=self.scale, transforms=self.transforms)
+
+    def curvature(self, state: State, column: int, *, grad: Array, own: Array) -> Array:
+        """What makes a leaf's Newton step right, for one column's gradient and own curvature."""
+        if self.is_measured[column]:
+            return measured_curvature(state, column, grad=grad, unit=self.scale[column])
+        if self.longest_step[column] == np.inf:
+            return own
+        return np.asarray(np.maximum(own, np.abs(grad) / self.longest_step[column]))
+
+
+def _declared_transform(output: Output) -> TransformName:
+    """Trees that add up logarithms cannot make a spread negative, and need no units for it."""
+    if output.role != "spread" or output.link == "log":
+        return None
+    return "log" if output.link == "identity" else "log_softplus"
+
+
+def _scales_of(
+    loss: Loss, data: Data, *, declared: tuple[Output, ...], start: Array
+) -> tuple[tuple[TransformName, ...], Array]:
+    """Each output's transform, and whether it still has units after that."""
+    if all(output.link for output in declared):
+        transforms = [_declared_transform(output) for output in declared]
+        has_units = [output.link == "identity" for output in declared]
+    else:
+        few = Sample.of(data.y, data.weights).thinned(probing.ROWS)
+        columns = range(len(start))
+        transforms = [probing.transform_for(loss, few, start=start, column=p) for p in columns]
+        has_units = probing.has_units(loss, few)
+    if data.offset is not None:
+        transforms[0] = None  # an offset is in the output's own units
+    return tuple(transforms), np.array(has_units) & [name is None for name in transforms]
+
+
+def _sizes(state: State, is_measured: Array) -> tuple[Array, Array]:
+    """Each output's mean curvature and mean squared gradient, or 1 where one is of no use."""
+    grad, hess = state.grad_and_hess()
+    for column in np.flatnonzero(is_measured).tolist():
+        unit = probing.typical_distance(state, column)
+        hess[:, column] = measured_curvature(state, column, grad=grad[:, column], unit=unit)
+    unweighted = grad if state.weights is None else grad / state.weights[:, None]
+    sizes = np.array([state.mean(hess), state.mean(grad * unweighted)])
+    curvature, mean_square = np.where((sizes > 0) & np.isfinite(sizes), sizes, 1)
+    return curvature, mean_square
+
+
+def _row_counts(state: State, information: Array) -> Array:
+    """What a row counts for an output with no units, as it does in the boosters' own objectives.
+
+    That is 1, unless the target is mostly at an end of its range, as classes and rare claims are.
+    Such a row counts its `information`: p (1 - p) for a class, and the mean for a small count.
+    """
+    y = state.y
+    is_inside = (y.min() < y) & (y < y.max()) & (not state.loss.spec.target.classifies)
+    inside = np.average(is_inside, weights=state.weights)
+    return np.asarray(np.clip(information, max(inside, 1e-12), 1))

@@ -1,0 +1,66 @@
+"""The held-out rows, which say when to stop and how wide the predicted spread must be."""
+
+import numpy as np
+
+from fusedloss._core.arrays import Array
+from fusedloss._fitting.search import best_shift
+from fusedloss._fitting.state import State
+from fusedloss.boosting._coordinates import Coordinates
+
+_LEAST_CAP = 20  # nats
+
+
+class HeldOut:
+    """Their loss, once the second output has been shifted to suit them.
+
+    That output is the spread, or the shape that stands for one. Trees learn it from training
+    residuals, which are too small. Without the shift, that would stop training long before the
+    location is learned, and leave the intervals too narrow.
+    """
+
+    def __init__(self, state: State, coordinates: Coordinates) -> None:
+        self.state, self.shift = state, 0.0
+        self._dispersion = coordinates.dispersion
+        self._is_measured = coordinates.is_measured
+        self._has_spread = len(state.loss.spec.outputs) > 1 and coordinates.scale[1] == 1
+        # A spread could always widen to suit one row. So a row is an outlier, and counts no more,
+        # once it outweighs all the others: their excess over the median is half a nat each.
+        nat = coordinates.dispersion if coordinates.is_measured[-1] else 1
+        self._cap = nat * max(_LEAST_CAP, len(state.y) / 2)
+        self._weights = state.weights  # with 0 for each outlier
+        if self._has_spread:
+            self._capped_loss(state)
+
+    def loss(self) -> float:
+        """Moves the shift one Newton step, which keeps up with a round of trees."""
+        if not self._has_spread:
+            return self.state.mean_loss()
+        shifted = self.state._replace(weights=self._weights).moved(1, self.shift)
+        grad, hess = (shifted.mean(x[:, 1]) for x in shifted.grad_and_hess())
+        if self._is_measured[1]:  # a squared gradient
+            hess /= self._dispersion
+        if abs(grad) > 1e-4 * self._dispersion and np.isfinite(grad):  # else it may be a plateau
+            step = -grad / max(hess, abs(grad))
+            shifted.table[:, 1] += step
+            self.shift += step
+        return self._capped_loss(shifted)
+
+    def best_shifts(self, table: Array, shift: float) -> Array:
+        """What to add to each output of an earlier `table`, which had this `shift`."""
+        shifts = np.zeros(table.shape[1])
+        if self._has_spread:
+            shifted = self.state._replace(table=table).moved(1, shift)
+            self._capped_loss(shifted)
+            shifted = shifted._replace(weights=self._weights)
+            shifts[1] = shift + best_shift(shifted, 1, first=0.01, tolerance=0.01)
+        return shifts
+
+    def _capped_loss(self, state: State) -> float:
+        """Also notes which rows are outliers."""
+        losses, weights = state.losses(), self.state.weights
+        self._weights = weights
+        if not losses.max() - losses.min() < self._cap:
+            limit = np.nanmedian(losses) + self._cap
+            self._weights = (losses < limit) * (1.0 if weights is None else weights)
+            losses = np.fmin(losses, limit)
+        return float(self.state.mean(losses if weights is None else losses * weights))

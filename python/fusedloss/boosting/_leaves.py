@@ -1,0 +1,63 @@
+"""Sets a tree's leaves by a line search, where a Newton step cannot be trusted."""
+
+import numpy as np
+
+from fusedloss._core.arrays import Array
+from fusedloss._fitting.search import line_search, summed_by
+from fusedloss._fitting.state import State
+from fusedloss.boosting._forest import Tree
+
+# Shares of a leaf's summed gradient that may remain. Counts of signs never tie with them.
+_AFTER_SEARCH = 0.0999
+_AFTER_KINKS = 0.0099  # an extreme quantile hangs on the last few rows
+_AFTER_NEWTON = 0.499  # a good Newton step leaves up to 1 / e, in a leaf of one class
+
+
+def searched_values(
+    tree: Tree,
+    state: State,
+    column: int,
+    *,
+    grad: Array,
+    hess: Array,
+    scale: float,
+    at_kinks: bool,
+    is_monotone: bool,
+) -> Array:
+    """New values for the leaves of a tree that was grown on `grad` and `hess`.
+
+    At kinks the search alone sets them, as in the boosters' own L1 and quantile objectives.
+    Otherwise a leaf keeps its value if its Newton step does well. The booster has shrunk that value
+    by its penalties and smoothing, so a searched step is shrunk in the same proportion.
+    """
+
+    def values_for(group_of_leaf: Array) -> Array:
+        count, groups = group_of_leaf.max() + 1, group_of_leaf[tree.train_leaves]
+        slopes, curvatures = summed_by(groups, grad, count), np.bincount(groups, hess, count)
+        own = np.bincount(group_of_leaf, tree.values) / np.bincount(group_of_leaf)
+        newton = -slopes / np.where(curvatures > 0, curvatures, np.inf)
+        steps = line_search(
+            state,
+            column,
+            groups=groups,
+            slopes=summed_by(groups, at_start, count),
+            first=newton * scale,
+            tolerance=_AFTER_KINKS if at_kinks else _AFTER_SEARCH,
+            first_tolerance=0 if at_kinks else _AFTER_NEWTON,
+            most_trials=40,
+        )
+        if at_kinks:
+            return np.asarray(tree.rate * np.clip(steps / scale, -tree.longest, tree.longest))
+        shrinkage = np.clip(own / np.where(newton, tree.rate * newton, np.inf), 0, 1)
+        searched = tree.rate * np.clip(shrinkage * steps / scale, -tree.longest, tree.longest)
+        return np.where(steps == newton * scale, own, searched)
+
+    at_start = state.grad(column)
+    if not is_monotone:
+        return values_for(np.arange(len(tree.values)))
+    # Any values in the same order as the booster's meet its constraints. So neighbours in that
+    # order share a value until none is out of line.
+    groups = np.unique(tree.values, return_inverse=True)[1]
+    while not (rises := np.diff(values := values_for(groups)) >= 0).all():
+        groups = np.append(0, np.cumsum(rises))[groups]
+    return np.asarray(values[groups])
