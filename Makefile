@@ -58,3 +58,4 @@ bench: install
 	$(BENCH) --filter '^(cross-entropy|regression)' --every 5 --out --output results/6-out.json
 	$(BENCH).report results/[1-6]-*.json
 	$(BENCH).accuracy
+	$(BENCH).boosting

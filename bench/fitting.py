@@ -1,6 +1,5 @@
 """Curvature for boosting, the estimators, and the methods that make predictions."""
 
-import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from functools import partial
@@ -110,78 +109,6 @@ def linear_model(name: str, rows: int, columns: int) -> Contest:
     )
 
 
-def boosted(name: str) -> Contest:
-    """Trees of depth 3 on the same splits. LightGBM on a NumPy objective shows our part."""
-    from lightgbm import LGBMRegressor
-    from scipy import stats
-    from sklearn.datasets import load_diabetes, make_friedman1
-
-    from fusedloss.sklearn import BoostedModel
-
-    rng = np.random.default_rng(0)
-    if name == "diabetes":
-        X, y = load_diabetes(return_X_y=True)
-    else:
-        X, y = make_friedman1(20_000, noise=0, random_state=0)
-        y += np.exp(2 * X[:, 5] - 0.5) * rng.standard_normal(len(y))
-    train, valid, test = (
-        (X[part], y[part])
-        for part in np.split(rng.permutation(len(y)), [len(y) * 3 // 5, len(y) * 4 // 5])
-    )
-    scores: dict[str, Any] = {}
-
-    def score(label: str, predicted: Any) -> None:
-        low, high = predicted.interval(0.9)
-        scores[f"{label} NLL"] = round(-predicted.logpdf(test[1]).mean(), 3)
-        scores[f"{label} coverage"] = round(np.mean((low < test[1]) & (test[1] < high)), 3)
-
-    class InNumPy(fl.HeteroscedasticNLL):
-        def grad_and_hess(
-            self, outputs: Any, y: Any, *, sample_weight: Any = None, out: Any = None
-        ) -> Any:
-            d, precision = outputs[:, 0] - y, np.exp(-outputs[:, 1])
-            grad, hess = out or (np.empty_like(outputs), np.empty_like(outputs))
-            grad[:, 0], grad[:, 1], hess[:, 0], hess[:, 1] = (
-                d * precision,
-                0.5 - 0.5 * d * d * precision,
-                precision,
-                0.5,
-            )
-            return grad, hess
-
-    def fit(label: str, loss: fl.Loss) -> None:
-        booster = LGBMRegressor(n_estimators=3000, max_depth=3, num_leaves=8, learning_rate=0.05)
-        score(
-            label,
-            BoostedModel(loss, booster).fit(*train, eval_set=valid).predict_distribution(test[0]),
-        )
-
-    def ngboost() -> Contender:
-        from ngboost import NGBRegressor
-
-        def run() -> None:
-            model = NGBRegressor(
-                n_estimators=3000, learning_rate=0.05, verbose=False, random_state=0
-            )
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                model.fit(*train, *valid, early_stopping_rounds=50)
-            score(
-                "NGBoost",
-                stats.norm(**model.pred_dist(test[0], model.best_val_loss_itr + 1).params),
-            )
-
-        return run
-
-    entries = {OURS: lambda: partial(fit, OURS, fl.HeteroscedasticNLL()), "NGBoost": ngboost}
-    return Contest(
-        entries,
-        {"NumPy objective": lambda: partial(fit, "NumPy objective", InNumPy())},
-        notes=lambda: scores,
-        compiles=False,
-    )
-
-
 def methods(name: str, n: int) -> Contest:
     """Every other public method, beside the value with its gradient."""
     problem = classes("float32", n, 10) if name == "cross_entropy" else samples("float32", name, n)
@@ -233,8 +160,6 @@ def cases(options: Namespace) -> Iterator[Case]:
             partial(linear_model, name, rows, columns),
             slow=True,
         )
-    for name in ("diabetes", "Friedman 1 with varying noise"):
-        yield Case("fitting", f"BoostedModel, {name}", partial(boosted, name), slow=True)
     names = (
         "mse heteroscedastic binary poisson gamma negative_binomial laplace student_t "
         "mixture cross_entropy"

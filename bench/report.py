@@ -25,6 +25,7 @@ PACKAGES = [
     "scikit-learn",
     "dask",
     "lightgbm",
+    "xgboost-cpu",
     "ngboost",
 ]
 

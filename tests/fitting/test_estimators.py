@@ -1,6 +1,5 @@
 import inspect
 import pickle
-import warnings
 
 import numpy as np
 import pandas as pd
@@ -8,15 +7,15 @@ import pytest
 from scipy import sparse
 
 import fusedloss as fl
+from tests.boosting.cases import noisy
 from tests.catalogue import ELEMENTWISE, GUMBEL
 from tests.helpers import assert_close, assert_same, each
 
 pytest.importorskip("sklearn")
 from lightgbm import LGBMRegressor
-from sklearn import linear_model
-from sklearn.base import clone
+from sklearn import config_context, linear_model
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -30,11 +29,11 @@ BOOSTERS = [
     XGBRegressor(n_estimators=2000, max_depth=2, learning_rate=0.1, n_jobs=1),
 ]
 boosters = pytest.mark.parametrize("booster", BOOSTERS, ids=["lightgbm", "xgboost"])
-
-
-def noisy(rng, n):
-    X = rng.random((n, 3))
-    return X, 4 * X[:, 0] + np.exp(2 * X[:, 1] - 2) * rng.standard_normal(n)
+each_estimator = pytest.mark.parametrize(
+    "make",
+    [LinearModel, *(lambda loss, b=b: BoostedModel(loss, b, random_state=0) for b in BOOSTERS)],
+    ids=["linear", "lightgbm", "xgboost"],
+)
 
 
 def not_applicable(model):
@@ -129,20 +128,6 @@ def test_every_loss_fits(entry, rng):
     assert model.score(X, y) > -entry.loss(entry.loss.initial_outputs(y), y)
 
 
-@boosters
-@each(ELEMENTWISE)
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-def test_every_loss_is_boosted(entry, booster, rng):
-    X, y = rng.random((600, 2)), entry.draw(rng, 600)[1]
-    high = X[:, 0] > 0.5
-    y = (y > 0.5) | high if entry.loss.spec.target.classifies else y + 3 * high
-    short = clone(booster).set_params(n_estimators=30)
-    model = BoostedModel(entry.loss, short, n_iter_no_change=5, random_state=0)
-    model.fit(X[:400], y[:400])
-    constant = entry.loss(entry.loss.initial_outputs(y[:400]), y[400:])
-    assert model.score(X[400:], y[400:]) > 0.05 - constant
-
-
 def test_a_class_loss_keeps_its_ignore_index_and_drops_its_axis():
     X, y = np.zeros((6, 1)), np.array([0, 0, 1, 2, 2, 2])
     model = LinearModel(fl.CrossEntropy(axis=0, ignore_index=0)).fit(X, y)
@@ -173,10 +158,7 @@ def test_warns_when_there_is_no_maximum(seed):
         LinearModel(HET).fit(one_row_apart, rng.standard_normal(30))
 
 
-@pytest.mark.parametrize(
-    "make",
-    [LinearModel, *(lambda loss, b=b: BoostedModel(loss, b, random_state=0) for b in BOOSTERS)],
-)
+@each_estimator
 def test_in_scikit_learns_tools(make, rng):
     X, y = noisy(rng, 400)
     frame, names = (
@@ -209,38 +191,34 @@ def test_boosted_intervals_and_units(booster, rng):
         assert moved + np.log(scale) == pytest.approx(score, abs=1e-3)
 
 
-@boosters
-@pytest.mark.parametrize("outlier", [1e3, 1e6])
-@pytest.mark.parametrize("held_out", [False, True])
-def test_one_outlier_does_not_wreck_it(booster, outlier, held_out, rng):
-    (X, y), valid, test = noisy(rng, 2000), noisy(rng, 500), noisy(rng, 2000)
-    model = BoostedModel(HET, booster)
-    clean = model.fit(X, y, eval_set=valid).score(*test)
-    (valid[1] if held_out else y)[7] = outlier
-    assert model.fit(X, y, eval_set=[valid]).score(*test) > clean - 0.25
+@each_estimator
+def test_class_weights_are_for_the_classes_that_occur(make):
+    with pytest.raises(ValueError, match=r"class_weight has 3 entries.*\[0, 2\]"):
+        make(fl.CrossEntropy(class_weight=[1, 100, 1])).fit(np.zeros((4, 1)), [0, 0, 0, 2])
 
 
-@boosters
-def test_boosted_offset(booster, rng):
-    X, exposure = rng.random((2000, 2)), np.exp(rng.uniform(0, 6, 2000))
-    y = rng.poisson(exposure * (1 + (X[:, 0] > 0.5)))
-    model = BoostedModel(fl.PoissonNLL(), booster, random_state=0).fit(
-        X, y, offset=np.log(exposure)
-    )
-    assert_close(model.predict([[0.2, 0.5], [0.8, 0.5]], offset=np.log([10, 10])), [10, 20], 0.02)
+@each_estimator
+def test_scoring_needs_the_offset_that_fitting_had(make, rng):
+    X, offset = rng.random((300, 1)), rng.uniform(0, 5, 300)
+    y, model = rng.poisson(np.exp(offset + X[:, 0])), make(fl.PoissonNLL())
+    options = {"params": {"offset": offset}, "cv": 2, "error_score": "raise"}
+    with pytest.raises(ValueError, match="metadata routing"):
+        cross_val_score(model, X, y, **options)
+    with config_context(enable_metadata_routing=True):
+        model.set_fit_request(offset=True).set_score_request(offset=True)
+        scores = cross_val_score(model, X, y, **options)
+    model.fit(X[150:], y[150:], offset=offset[150:])
+    assert scores[0] == model.score(X[:150], y[:150], offset=offset[:150]) > -4
+    assert_same(model.predict(X), model.predict(X, offset=np.zeros(300)))
 
 
-@boosters
-def test_warns_at_n_estimators(booster, rng):
-    short = type(booster)(n_estimators=5, n_jobs=1)
-    with pytest.warns(ConvergenceWarning, match="n_estimators=5"):
-        BoostedModel(HET, short).fit(*noisy(rng, 500))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert (
-            BoostedModel(HET, short, n_iter_no_change=None).fit(*noisy(rng, 500)).best_iteration_
-            == 5
-        )
+@each_estimator
+@pytest.mark.parametrize(("loss", "bad"), [(fl.PoissonNLL(), -1), (fl.PoissonNLL(), np.nan)])
+def test_a_masked_target_is_not_checked(make, loss, bad, rng):
+    X, y = rng.random((200, 1)), rng.poisson(3, 200).astype(float)
+    expected = make(loss).fit(X[1:], y[1:]).predict(X)
+    y[0] = bad
+    assert_close(make(loss).fit(X, y, np.arange(200) > 0).predict(X), expected, 1e-6)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,8 @@ from fusedloss.boosting._curvature import measured_curvature
 from fusedloss.boosting._start import settled
 
 _LONGEST_STEP = 10.0  # on a log or logit scale
+# A shape's information fades as it grows, and its Newton steps would then run far onto a plateau.
+_LONGEST_SHAPE_STEP = 1.0
 
 
 def outputs_from(
@@ -74,19 +76,34 @@ class Coordinates(NamedTuple):
         is_measured = np.array(
             [x.link is None or (x.role == "location" and not loss.spec.smooth) for x in declared]
         )
-        curvature, mean_square = _sizes(state, is_measured)
+        distances = {
+            p: probing.typical_distance(state, p) for p in np.where(is_measured)[0].tolist()
+        }
+        curvature, mean_square = _sizes(state, distances)
         scale = np.where(has_units, np.sqrt(mean_square) / curvature, 1)
+        if has_units[0] and not loss.spec.smooth:  # the curvature is mostly that of tied targets
+            scale[0] = distances[0]
         counts = np.where(has_units, 1, _row_counts(state, curvature**2 / mean_square))
+        longest_step = np.where(has_units | is_measured, np.inf, _LONGEST_STEP)
+        for column, output in enumerate(declared):
+            # A formula most likely lists a location, a spread and then its shapes.
+            if output.role == "shape" or (not output.role and column > 1 and not has_units[column]):
+                longest_step[column] = _LONGEST_SHAPE_STEP
         return cls(
             start=start,
             scale=scale,
             transforms=transforms,
             is_measured=is_measured,
-            longest_step=np.where(has_units | is_measured, np.inf, _LONGEST_STEP),
+            longest_step=longest_step,
             row_count=counts,
             divisor=curvature * scale**2 / counts,
             dispersion=1.0 if loss.spec.target.classifies else float(mean_square[0] / curvature[0]),
         )
+
+    @property
+    def tail_shapes(self) -> list[int]:
+        """The outputs that shape a distribution which has a location and a spread besides."""
+        return [p for p in range(2, len(self.start)) if self.longest_step[p] == _LONGEST_SHAPE_STEP]
 
     def state(self, loss: Loss, data: Data) -> State:
         """These rows, before any tree."""
@@ -99,7 +116,7 @@ class Coordinates(NamedTuple):
     def curvature(self, state: State, column: int, *, grad: Array, own: Array) -> Array:
         """What makes a leaf's Newton step right, for one column's gradient and own curvature."""
         if self.is_measured[column]:
-            return measured_curvature(state, column, grad=grad, unit=self.scale[column])
+            own = measured_curvature(state, column, grad=grad, unit=self.scale[column])
         if self.longest_step[column] == np.inf:
             return own
         return np.asarray(np.maximum(own, np.abs(grad) / self.longest_step[column]))
@@ -129,11 +146,10 @@ def _scales_of(
     return tuple(transforms), np.array(has_units) & [name is None for name in transforms]
 
 
-def _sizes(state: State, is_measured: Array) -> tuple[Array, Array]:
+def _sizes(state: State, distances: dict[int, float]) -> tuple[Array, Array]:
     """Each output's mean curvature and mean squared gradient, or 1 where one is of no use."""
     grad, hess = state.grad_and_hess()
-    for column in np.flatnonzero(is_measured).tolist():
-        unit = probing.typical_distance(state, column)
+    for column, unit in distances.items():  # of the outputs whose curvature is measured
         hess[:, column] = measured_curvature(state, column, grad=grad[:, column], unit=unit)
     unweighted = grad if state.weights is None else grad / state.weights[:, None]
     sizes = np.array([state.mean(hess), state.mean(grad * unweighted)])

@@ -7,6 +7,8 @@ from fusedloss._fitting.state import State
 
 _SAMPLED_ROWS = 2000
 _MOST_DOUBLINGS = 40
+_HALVINGS_AT_KINKS = 5
+_LEAST_SHARE = 0.1  # of the mean curvature
 _STEEPEST = 100  # times the gradient, beyond a sample's minimum
 
 
@@ -30,7 +32,9 @@ def _reach(state: State, column: int, unit: float) -> float:
     if half == 0:
         return unit
     step, shrinking = unit, suffices(unit)
-    for _ in range(_MOST_DOUBLINGS):
+    # Targets that are tied at a kink lose their gradient in no distance at all.
+    limit = _HALVINGS_AT_KINKS if shrinking and not state.loss.spec.smooth else _MOST_DOUBLINGS
+    for _ in range(limit):
         trial = step / 2 if shrinking else step * 2
         if suffices(trial) != shrinking:
             return step if shrinking else trial
@@ -44,7 +48,7 @@ def _least_curvature(state: State, column: int, *, grad: Array, shortest: float)
     rows, step = np.arange(len(grad)), shortest
     for _ in range(_MOST_DOUBLINGS):
         remains = state.moved(column, -step * np.sign(grad)).grad(column) / grad
-        curvature[rows] = np.abs(grad) / step
+        curvature[rows] = 0.99 * np.abs(grad) / step  # never above a parabola's own
         if (
             not state.loss.spec.smooth
         ):  # a quantile is steeper on its far side: take the geometric mean
@@ -89,4 +93,8 @@ def measured_curvature(state: State, column: int, *, grad: Array, unit: float) -
         width = 1e-3 * reach if state.loss.spec.smooth else reach
         secant = _secant(state, column, low=-width, high=width)
         floor = _least_curvature(state, column, grad=grad, shortest=4 * reach)
-    return np.where(np.isfinite(secant), np.maximum(secant, floor), floor)
+    is_curved = np.isfinite(secant) & (secant >= floor)
+    curvature = np.where(is_curved, secant, floor)
+    # The boosters count a leaf's rows by their curvature, and would never split off distant ones.
+    visible = _LEAST_SHARE * state.mean(curvature) * (1 if state.weights is None else state.weights)
+    return np.where(is_curved, curvature, np.maximum(curvature, visible))

@@ -12,6 +12,7 @@ class Settings(NamedTuple):
     patience: int | None  # the booster's own early stopping, if it was given one
     least_gain: float  # in the held-out loss, for a round to count as better
     is_monotone: bool
+    drops_trees: bool  # as `dart` does
     resets_leaves: bool  # False if a leaf is not one number that stays as it was set
     is_xgboost: bool
     shares_trees: bool  # each tree has a value for every output

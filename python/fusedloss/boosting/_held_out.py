@@ -8,6 +8,8 @@ from fusedloss._fitting.state import State
 from fusedloss.boosting._coordinates import Coordinates
 
 _LEAST_CAP = 20  # nats
+_SHAPE_PRIOR = 1.0  # the precision of a shape's shift, on its log scale
+_SWEEPS = 8
 
 
 class HeldOut:
@@ -23,6 +25,7 @@ class HeldOut:
         self._dispersion = coordinates.dispersion
         self._is_measured = coordinates.is_measured
         self._has_spread = len(state.loss.spec.outputs) > 1 and coordinates.scale[1] == 1
+        self._shapes = coordinates.tail_shapes
         # A spread could always widen to suit one row. So a row is an outlier, and counts no more,
         # once it outweighs all the others: their excess over the median is half a nat each.
         nat = coordinates.dispersion if coordinates.is_measured[-1] else 1
@@ -45,15 +48,29 @@ class HeldOut:
             self.shift += step
         return self._capped_loss(shifted)
 
-    def best_shifts(self, table: Array, shift: float) -> Array:
-        """What to add to each output of an earlier `table`, which had this `shift`."""
-        shifts = np.zeros(table.shape[1])
-        if self._has_spread:
-            shifted = self.state._replace(table=table).moved(1, shift)
-            self._capped_loss(shifted)
-            shifted = shifted._replace(weights=self._weights)
-            shifts[1] = shift + best_shift(shifted, 1, first=0.01, tolerance=0.01)
-        return shifts
+    def best_shifts(self, table: Array) -> tuple[Array, float]:
+        """What to add to each of the table's outputs, and the loss after that."""
+        state, shifts = self.state._replace(table=table), np.zeros(table.shape[1])
+        if not self._has_spread:
+            return shifts, state.mean_loss()
+        state, shifts[1] = state.moved(1, self.shift), self.shift
+        self._capped_loss(state)
+        state = state._replace(weights=self._weights)
+        for column in [*self._shapes, 1] * (_SWEEPS if self._shapes else 1):
+            if column == 1:
+                step = best_shift(state, 1, first=0.01, tolerance=0.01)
+            else:
+                step = self._shape_step(state, column, shifts[column])
+            state = state.moved(column, step)
+            shifts[column] += step
+        return shifts, self._capped_loss(state)
+
+    def _shape_step(self, state: State, column: int, shift: float) -> float:
+        """A Newton step under a prior on the shift, since a few rows say little about a tail."""
+        mean_weight = 1 if state.weights is None else state.weights.mean()
+        scores = state.grad(column) / (self._dispersion * mean_weight)
+        step = -(scores.sum() + _SHAPE_PRIOR * shift) / (scores @ scores + _SHAPE_PRIOR)
+        return float(step) if np.isfinite(step) else 0.0
 
     def _capped_loss(self, state: State) -> float:
         """Also notes which rows are outliers."""

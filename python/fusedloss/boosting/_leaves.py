@@ -1,5 +1,7 @@
 """Sets a tree's leaves by a line search, where a Newton step cannot be trusted."""
 
+from functools import partial
+
 import numpy as np
 
 from fusedloss._core.arrays import Array
@@ -33,21 +35,17 @@ def searched_values(
 
     def values_for(group_of_leaf: Array) -> Array:
         count, groups = group_of_leaf.max() + 1, group_of_leaf[tree.train_leaves]
-        slopes, curvatures = summed_by(groups, grad, count), np.bincount(groups, hess, count)
-        own = np.bincount(group_of_leaf, tree.values) / np.bincount(group_of_leaf)
-        newton = -slopes / np.where(curvatures > 0, curvatures, np.inf)
-        steps = line_search(
-            state,
-            column,
-            groups=groups,
-            slopes=summed_by(groups, at_start, count),
-            first=newton * scale,
-            tolerance=_AFTER_KINKS if at_kinks else _AFTER_SEARCH,
-            first_tolerance=0 if at_kinks else _AFTER_NEWTON,
-            most_trials=40,
-        )
+        slopes = summed_by(groups, at_start, count)
+        search = partial(line_search, state, column, groups=groups, slopes=slopes, most_trials=40)
         if at_kinks:
+            balance = slopes / np.bincount(groups, np.abs(at_start), count).clip(1e-300)
+            steps = search(first=-balance * scale, tolerance=_AFTER_KINKS)
             return np.asarray(tree.rate * np.clip(steps / scale, -tree.longest, tree.longest))
+
+        curvatures = np.bincount(groups, hess, count)
+        newton = -summed_by(groups, grad, count) / np.where(curvatures > 0, curvatures, np.inf)
+        steps = search(first=newton * scale, tolerance=_AFTER_SEARCH, first_tolerance=_AFTER_NEWTON)
+        own = np.bincount(group_of_leaf, tree.values) / np.bincount(group_of_leaf)
         shrinkage = np.clip(own / np.where(newton, tree.rate * newton, np.inf), 0, 1)
         searched = tree.rate * np.clip(shrinkage * steps / scale, -tree.longest, tree.longest)
         return np.where(steps == newton * scale, own, searched)

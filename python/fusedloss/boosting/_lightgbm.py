@@ -126,6 +126,7 @@ class Trainer:
             patience=max(int(params.pop("early_stopping_round", 0)), 0) or None,
             least_gain=float(params.pop("early_stopping_min_delta", 0)),
             is_monotone=any(self.directions),
+            drops_trees=kind == "dart",
             resets_leaves=kind != "dart" and not _is_on(params.get("linear_tree")),
             is_xgboost=False,
             shares_trees=False,
@@ -169,8 +170,14 @@ class Forest:
         self.lengths = [0]  # of the model, after each round
 
     def grow(self, grad: Array, hess: Array) -> None:
+        def objective(raw: Array, data: Any) -> tuple[Array, Array]:
+            if len(self.lengths) == 1 and self.trainer.settings.drops_trees:
+                # Under a custom objective, dart may or may not have drawn a random number by now.
+                self.booster.reset_parameter({"objective": "none"})
+            return grad, hess
+
         if self.trainer.can_split:
-            self.booster.update(fobj=lambda raw, data: (grad, hess))
+            self.booster.update(fobj=objective)
         self.lengths.append(self.booster.current_iteration())
 
     def _raw(self, evaluate: Any) -> Array:
@@ -224,7 +231,9 @@ class Forest:
                 self.booster.set_leaf_output(self.lengths[-2], leaf, value)
 
     def finished(self, rounds: int) -> Any:
-        text = self.booster.model_to_string(num_iteration=self.lengths[rounds])
+        length = self.lengths[rounds]
+        # A length of 0 would mean every tree, and a start past the last one means none.
+        text = self.booster.model_to_string(length, 0 if length else self.lengths[-1])
         return self.booster.model_from_string(text).free_dataset()
 
 

@@ -170,7 +170,8 @@ class Objective(PicklesByPublicName):
         [('nll', 9.0), ('scaled_nll', 4500000.0)]
         """
         exact = _vector(y, "y")
-        self.targets.append((exact.astype(np.float32), exact))
+        rounded = np.where(np.isnan(exact), 0, exact).astype(np.float32)  # as LightGBM does
+        self.targets.append((rounded, exact))
 
     def outputs(self, raw_predictions: ArrayLike) -> Array:
         """The loss's outputs for what the booster predicts.

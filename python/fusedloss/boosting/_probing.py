@@ -29,7 +29,7 @@ def transform_for(loss: Loss, sample: Sample, *, start: Array, column: int) -> T
 
 def typical_distance(state: State, column: int) -> float:
     """The mean distance that a sample must move an output to halve its own gradient."""
-    state = state.thinned(ROWS)
+    state = state.thinned(8 * ROWS)
     grad = state.grad(column)
     first = -np.sign(grad) * 1e-3 * min(float(state.y.std()) or 1.0, 1.0)
     steps = line_search(
@@ -38,7 +38,7 @@ def typical_distance(state: State, column: int) -> float:
         groups=np.arange(len(grad)),
         slopes=grad,
         first=first,
-        tolerance=1e-10,
+        tolerance=1e-14,
         goal=0.499,
         most_trials=120,
     )

@@ -6,12 +6,12 @@ import numpy as np
 
 from fusedloss._core.arrays import Array
 from fusedloss._fitting.state import State
-from fusedloss.boosting import _targets as targets
 from fusedloss.boosting._coordinates import Coordinates
-from fusedloss.boosting._curvature import class_factor, has_kinks
 from fusedloss.boosting._forest import Trainer
 from fusedloss.boosting._held_out import HeldOut
-from fusedloss.boosting._leaves import searched_values
+from fusedloss.boosting._member import Diverged, Member
+
+_CLEAR_GAIN = 4  # nats over all the held-out rows, which chance seldom gives
 
 
 class Fitted(NamedTuple):
@@ -22,84 +22,6 @@ class Fitted(NamedTuple):
     shifts: Array  # to add to the start
 
 
-class _Diverged(Exception):
-    """The loss has no finite gradient left."""
-
-
-class _Member:
-    """The booster for some outputs, which keeps their columns of both states up to date."""
-
-    def __init__(
-        self,
-        trainer: Trainer,
-        coordinates: Coordinates,
-        columns: range,
-        *,
-        train: State,
-        valid: State | None,
-    ) -> None:
-        self.trainer, self.coordinates, self.columns = trainer, coordinates, columns
-        self.train, self.valid = train, valid
-        # A monotone constraint is about the prediction, and would flatten a spread.
-        self.is_monotone = trainer.settings.is_monotone and columns[0] == 0
-        self.forest = trainer.forest(len(columns), constrained=self.is_monotone)
-        self.searches = trainer.settings.resets_leaves and coordinates.is_measured[columns[0]]
-        self.at_kinks = self.searches and columns[0] == 0 and has_kinks(train, coordinates.scale[0])
-        self.part = np.s_[:, columns.start : columns.stop]
-        self.scale = coordinates.scale[self.part[1]]
-        self.train_start = train.table[self.part].copy("F")
-        self.valid_start = valid.table[self.part].copy("F") if valid else None
-
-    def grow(self, *, is_last: bool) -> None:
-        aim = self._targets()
-        grad, hess = aim.grad.astype(np.float32), aim.hess.astype(np.float32)
-        if not np.isfinite(grad.sum() + hess.sum()):
-            raise _Diverged
-        self.forest.grow(grad, hess)
-        if self.searches:
-            self._search_leaves(aim)
-            return
-        if not is_last:
-            self.train.table[self.part] = self.train_start + self.scale * self.forest.train_raw()
-        if self.valid:
-            self.valid.table[self.part] = self.valid_start + self.scale * self.forest.valid_raw()
-
-    def _targets(self) -> targets.Targets:
-        if self.train.loss.spec.target.kind == "class":
-            factor = class_factor(len(self.columns), is_xgboost=self.trainer.settings.is_xgboost)
-            return targets.for_classes(self.train, self.coordinates, factor=factor)
-        each = [
-            targets.for_output(self.train, self.coordinates, column, at_kinks=self.at_kinks)
-            for column in self.columns
-        ]
-        if len(each) == 1:
-            return each[0]
-        grads, hessians, _ = zip(*each, strict=True)
-        return targets.Targets(np.column_stack(grads), np.column_stack(hessians), None)
-
-    def _search_leaves(self, aim: targets.Targets) -> None:
-        column, scale = self.columns[0], float(self.scale[0])
-        trees = self.forest.new_trees()
-        values = [
-            searched_values(
-                tree,
-                self.train._replace(weights=aim.weights),
-                column,
-                grad=aim.grad,
-                hess=aim.hess,
-                scale=scale,
-                at_kinks=self.at_kinks,
-                is_monotone=self.is_monotone,
-            )
-            for tree in trees
-        ]
-        self.forest.reset_leaves(values)
-        for tree, leaves in zip(trees, values, strict=True):
-            self.train.table[:, column] += (scale * leaves)[tree.train_leaves]
-            if self.valid:
-                self.valid.table[:, column] += (scale * leaves)[tree.valid_leaves]
-
-
 class _Best(NamedTuple):
     loss: float
     round: int
@@ -108,44 +30,82 @@ class _Best(NamedTuple):
     shift: float
 
 
-def boost(
-    trainer: Trainer, coordinates: Coordinates, *, train: State, valid: State | None, patience: int
-) -> Fitted:
+class Training:
     """Grows a tree for each output in turn, and leaves the states at the rounds that are kept."""
-    count, limit = len(coordinates.start), trainer.settings.rounds
-    is_shared = trainer.settings.shares_trees or train.loss.spec.target.kind == "class"
-    groups = [range(count)] if is_shared else [range(p, p + 1) for p in range(count)]
-    members = [_Member(trainer, coordinates, group, train=train, valid=valid) for group in groups]
-    held_out = HeldOut(valid, coordinates) if valid else None
 
-    growing, best, kept = members, None, [0] * len(members)
-    for number in range(1, limit + 1):
+    def __init__(
+        self, trainer: Trainer, coordinates: Coordinates, *, train: State, valid: State | None
+    ) -> None:
+        self.settings, self.coordinates = trainer.settings, coordinates
+        self.train, self.valid = train, valid
+        count = len(coordinates.start)
+        is_shared = self.settings.shares_trees or train.loss.spec.target.kind == "class"
+        groups = [range(count)] if is_shared else [range(p, p + 1) for p in range(count)]
+        self.members = [Member(trainer, coordinates, x, train=train, valid=valid) for x in groups]
+        # Until the location has settled, its error hides the residuals' tails.
+        self.shapes = [x for x in self.members if x.columns[0] in coordinates.tail_shapes]
+        self.waiting = self.shapes
+        self.growing = [member for member in self.members if member not in self.shapes]
+        self.kept = dict.fromkeys(self.members, 0)
+
+    def run(self, *, patience: int) -> Fitted:
+        shifts = np.zeros(len(self.coordinates.start))
+        if self.valid is None:
+            for number in range(1, self.settings.rounds + 1):
+                if not self._grow(number):
+                    break
+                self._keep()
+        else:
+            held_out = HeldOut(self.valid, self.coordinates)
+            self._run_until_worse(held_out, patience)
+            shifts = self._calibrate(held_out)
+        boosters = [member.forest.finished(self.kept[member]) for member in self.members]
+        return Fitted(boosters, self.kept[self.members[0]], shifts)
+
+    def _grow(self, number: int) -> bool:
+        """One round. False if the fit has collapsed, as a spread can onto equal targets."""
+        location = self.members[0]
+        before = self.train.table[:, 0].copy() if self.waiting else None
         try:
-            for member in growing:
-                member.grow(is_last=number == limit and (not valid or member is growing[-1]))
-        except _Diverged:
+            for member in self.growing:
+                member.grow(is_last=number == self.settings.rounds)
+        except Diverged:
             if number == 1:
                 raise ValueError("the loss has no finite gradient at its best constant") from None
-            break
-        if held_out is None:
-            kept = [number] * len(members)
-            continue
+            return False
+        if before is not None and location.has_settled(self.train.table[:, 0] - before):
+            self.growing, self.waiting = self.members, []
+        return True
 
-        loss = held_out.loss()
-        if best is None or loss < best.loss - trainer.settings.least_gain:
-            tables = train.table.copy("F"), held_out.state.table.copy("F")
-            best = _Best(loss, number, *tables, held_out.shift)
-            kept[: len(growing)] = [number] * len(growing)
-        elif number - best.round >= patience:
-            break
-        elif len(growing) > 1 and 2 * (number - best.round) >= patience:
-            # The spread overfits first. The location goes on alone, beside the best spread.
-            growing, held_out.shift = members[:1], best.shift
-            train.table[:, 1:], held_out.state.table[:, 1:] = best.train[:, 1:], best.valid[:, 1:]
+    def _keep(self) -> None:
+        self.kept |= {member: member.rounds for member in self.growing}
 
-    shifts = np.zeros(count)
-    if held_out and best:
-        train.table[:], held_out.state.table[:] = best.train, best.valid
-        shifts = held_out.best_shifts(best.valid, best.shift)
-    boosters = [member.forest.finished(n) for member, n in zip(members, kept, strict=True)]
-    return Fitted(boosters, kept[0], shifts)
+    def _run_until_worse(self, held_out: HeldOut, patience: int) -> None:
+        train, valid = self.train.table, held_out.state.table
+        best = _Best(np.inf, 0, train, valid, 0)
+        for number in range(1, self.settings.rounds + 1):
+            if not self._grow(number):
+                break
+            loss = held_out.loss()
+            if number == 1 or loss < best.loss - self.settings.least_gain:
+                best = _Best(loss, number, train.copy("F"), valid.copy("F"), held_out.shift)
+                self._keep()
+            elif number - best.round >= patience:
+                break
+            elif len(self.growing) > 1 and 2 * (number - best.round) >= patience:
+                # The spread overfits first. The location goes on alone, beside the best spread.
+                self.growing, self.waiting, held_out.shift = self.members[:1], [], best.shift
+                train[:, 1:], valid[:, 1:] = best.train[:, 1:], best.valid[:, 1:]
+        train[:], valid[:], held_out.shift = best.train, best.valid, best.shift
+
+    def _calibrate(self, held_out: HeldOut) -> Array:
+        """A shape's trees overfit fast, by singling out outliers, so a constant may do better."""
+        shifts, loss = held_out.best_shifts(held_out.state.table)
+        for member in self.shapes:
+            column, table = member.columns[0], held_out.state.table.copy("F")
+            table[:, column] = self.coordinates.start[column]
+            other_shifts, other_loss = held_out.best_shifts(table)
+            if (other_loss - loss) * len(table) < _CLEAR_GAIN * self.coordinates.dispersion:
+                shifts, loss, self.kept[member] = other_shifts, other_loss, 0
+                held_out.state.table[:] = table
+        return shifts

@@ -41,7 +41,8 @@ def _just_past_the_minimum(state_at: Callable[[Array], State], start: Array) -> 
         grad = state_at(past).grad(0)
         if grad.sum() < -1e-6 * np.abs(grad).sum():
             past[0] += best_shift(state_at(past), 0, first=step, tolerance=0, goal=-1e-6)
+            past[0] += 1e-6 * step  # so that an offset's rounding cannot undo it
             least = state.mean_loss()
-            return past if state_at(past).mean_loss() <= least + 1e-9 * abs(least) else start
+            return past if state_at(past).mean_loss() <= least + 1e-6 * abs(least) else start
         step *= 2
     return start

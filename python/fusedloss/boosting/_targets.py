@@ -8,9 +8,8 @@ from fusedloss._core.arrays import Array
 from fusedloss._fitting.state import State
 from fusedloss.boosting._coordinates import Coordinates
 
-# A shape's information fades as it grows, and its Newton steps would then run far onto a plateau.
-_LONGEST_SHAPE_STEP = 1.0
 _REGRESSED_ROWS = 2000
+_TIES = (1e-2, 1e-3, 1e-5)  # distances that count as none, in turn, as shares of the output's scale
 
 
 class Targets(NamedTuple):
@@ -28,30 +27,30 @@ def for_classes(state: State, coordinates: Coordinates, *, factor: float) -> Tar
     return Targets(grad / coordinates.divisor, hess / coordinates.divisor, state.weights)
 
 
-def for_output(state: State, coordinates: Coordinates, column: int, *, at_kinks: bool) -> Targets:
+def for_output(
+    state: State, coordinates: Coordinates, column: int, *, at_kinks: bool, turn: int
+) -> Targets:
     """With `at_kinks`, the tree fits the standardised gradient, and a search sets its leaves."""
     grads, own = state.grad_and_hess()
     grad, own, scale = grads[:, column], own[:, column], coordinates.scale[column]
     weights = 1.0 if state.weights is None else state.weights
-    output, has_others = state.loss.spec.outputs[column], len(coordinates.start) > 1
+    has_others = len(coordinates.start) > 1
     if at_kinks:
         hess = weights * np.ones(len(grad))
     else:
         hess = coordinates.curvature(state, column, grad=grad, own=own)
-    if output.role == "shape":
-        hess = np.maximum(hess, np.abs(grad) / _LONGEST_SHAPE_STEP)
 
     evened = state.weights
     if has_others and column == 0:
-        # How much the other outputs make each row matter. A kinked loss goes by its slope.
-        if output.link is None:
-            precision = _as_predicted(state, (np.abs(grad) if at_kinks else hess) / weights)
-        else:
-            precision = np.sqrt(own / weights) if at_kinks else own / weights
-        factor = _evening(precision, state.mean(precision * weights))
-        grad, hess, evened = grad * factor, hess * factor, weights * factor
-        hess = hess * precision if at_kinks else hess
+        factor = _evening(state, grad=grad, hess=hess, own=own, at_kinks=at_kinks)
+        grad, evened = grad * factor, weights * factor
+        hess = hess if at_kinks else hess * factor
     if at_kinks:
+        # Rows that sit on their kink would look like those far to one side, and stay in their leaf.
+        tie = scale * _TIES[turn % len(_TIES)]
+        near = [state._replace(weights=evened).moved(column, step) for step in (-tie, tie)]
+        grad = grad / 2 + (near[0].grad(column) + near[1].grad(column)) / 4
+        grad = np.where(np.isfinite(grad), grad, 0)
         hess *= (np.sqrt(np.sum(grad * grad / hess) / hess.sum()) or 1.0) / scale
 
     divisor = coordinates.divisor[column]
@@ -60,14 +59,22 @@ def for_output(state: State, coordinates: Coordinates, column: int, *, at_kinks:
     return Targets(grad * (scale / divisor), hess * (scale**2 / divisor), evened)
 
 
-def _evening(precision: Array, mean: float) -> Array:
-    """Factors that take each row's precision half of the way to the mean.
+def _evening(state: State, *, grad: Array, hess: Array, own: Array, at_kinks: bool) -> Array:
+    """Factors on the rows' weights, which even out what the spread makes each row matter.
 
     Trees weighted by precision neglect the rows that have a wide spread, so the spread absorbs what
-    the location should have learned. Equal weights chase the noise in those same rows. The factors
-    do not depend on the target, so the best location is still the same.
+    the location should have learned. Equal weights chase the noise in those same rows. So each
+    precision goes half of the way to the mean. A kinked loss chases no noise, and its slopes go all
+    the way. The factors do not depend on the target, so the best location stays the same.
     """
-    return np.asarray(0.5 + 0.5 * mean / np.maximum(precision, 1e-30 * mean))
+    weights = 1.0 if state.weights is None else state.weights
+    if state.loss.spec.outputs[0].link is None:
+        sizes = _as_predicted(state, (np.abs(grad) if at_kinks else hess) / weights)
+    else:
+        sizes = np.sqrt(own / weights) if at_kinks else own / weights
+    mean = state.mean(sizes * weights)
+    to_the_mean = mean / np.maximum(sizes, 1e-30 * mean)
+    return np.asarray(to_the_mean if at_kinks else 0.5 + 0.5 * to_the_mean)
 
 
 def _as_predicted(state: State, sizes: Array) -> Array:

@@ -113,6 +113,7 @@ class Trainer:
             patience=checks.count("early_stopping_rounds", patience) if patience else None,
             least_gain=0,
             is_monotone=any(self.directions),
+            drops_trees=is_dart,
             resets_leaves=not (is_dart or shares_trees),
             is_xgboost=True,
             shares_trees=shares_trees,
@@ -141,7 +142,8 @@ class Trainer:
         )
         self.valid = valid and xgboost.DMatrix(_matrix(valid.X, fills=self.fills_sparse), **common)
 
-        probe = xgboost.Booster(self.params | {"validate_parameters": False}, [self.train])
+        probe = xgboost.Booster(self.params, [self.train])
+        probe.set_param("validate_parameters", "false")  # it would only warn
         self.config = dict(_flattened(json.loads(probe.save_config())))
         for name, value in given.items():
             if name not in self.config and name not in xgboost.get_config():
@@ -180,6 +182,7 @@ class Forest:
 
     def __init__(self, trainer: Trainer, params: dict[str, Any]) -> None:
         self.trainer, self.outputs, self.rounds = trainer, params["num_target"], 0
+        self.params = params
         self.booster = xgboost.Booster(
             params, [trainer.train, *([] if trainer.valid is None else [trainer.valid])]
         )
@@ -231,6 +234,10 @@ class Forest:
         self.resets += zip(self.new_leaves, values, strict=True)
 
     def finished(self, rounds: int) -> Any:
+        if rounds == 0:  # a slice cannot be empty
+            empty = xgboost.Booster(self.params, [self.trainer.train])
+            empty.predict(self.trainer.train)  # it learns the columns
+            return empty.copy()
         booster = self.booster[:rounds]
         if self.resets:
             model = json.loads(booster.save_raw("json"))

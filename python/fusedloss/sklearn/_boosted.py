@@ -18,7 +18,7 @@ from fusedloss._fitting.search import best_shift
 from fusedloss._fitting.state import State
 from fusedloss.boosting._coordinates import Coordinates, outputs_from
 from fusedloss.boosting._features import Features
-from fusedloss.boosting._rounds import boost
+from fusedloss.boosting._rounds import Training
 from fusedloss.sklearn._base import LikelihoodModel
 from fusedloss.sklearn._frames import ordered_columns
 
@@ -164,7 +164,9 @@ class BoostedModel(LikelihoodModel):
         coordinates = Coordinates.of(loss, train)
         on_train = coordinates.state(loss, train)
         on_valid = coordinates.state(loss, valid) if valid else None
-        fitted = boost(trainer, coordinates, train=on_train, valid=on_valid, patience=patience)
+        fitted = Training(trainer, coordinates, train=on_train, valid=on_valid).run(
+            patience=patience
+        )
         self.boosters_, self.best_iteration_ = fitted.boosters, fitted.rounds
         self.start_, self.scale_ = coordinates.start + fitted.shifts, coordinates.scale
         self.transforms_ = coordinates.transforms

@@ -9,11 +9,10 @@ import pytest
 
 import fusedloss as fl
 from fusedloss.boosting import Objective
-from tests.catalogue import ELEMENTWISE, FORMULAS, GUMBEL, VARIANCES
+from tests.boosting import cases
+from tests.boosting.cases import lgb, xgb
+from tests.catalogue import ELEMENTWISE, FORMULAS, VARIANCES
 from tests.helpers import assert_close, assert_same, each
-
-lgb = pytest.importorskip("lightgbm")
-xgb = pytest.importorskip("xgboost")
 
 
 def train_lightgbm(objective, X, y, weight=None, rounds=30, rate=0.2, valid=None):
@@ -79,7 +78,14 @@ def test_every_loss_learns(entry, train, rng):
     objective, weights = Objective(entry.loss, y), rng.uniform(0.5, 2, 400)
     outputs, reported = train(objective, X, y, weights, rounds=15, rate=0.1)
     assert reported == pytest.approx(entry.loss(outputs, y, sample_weight=weights), abs=1e-5)
-    assert reported < entry.loss(objective.start, y, sample_weight=weights) - 0.05
+    assert reported < entry.loss(entry.loss.initial_outputs(y), y, sample_weight=weights) - 0.05
+
+
+@pytest.mark.parametrize("loss", [fl.LaplaceNLL(scale=1), cases.ABSOLUTE], ids=str)
+def test_tied_targets_do_not_stall_a_kinked_loss(loss, train, rng):
+    x = rng.choice(3, 1000, p=[0.1, 0.8, 0.1])
+    outputs, _ = train(Objective(loss, 5 * x), x[:, None], 5 * x, rounds=150)
+    np.testing.assert_allclose(outputs, 5 * x, atol=0.1)
 
 
 def test_classes(train, rng):
@@ -165,12 +171,10 @@ def newton_steps(objective, raw, y):
         fl.PoissonNLL(),
         fl.BinaryCrossEntropy(),
         fl.CrossEntropy(),
-        fl.from_formula(lambda y, eta: np.exp(eta) - y * eta),
-        fl.from_formula(lambda y, eta: np.logaddexp(0, eta) - y * eta),
     ],
     ids=str,
 )
-def test_a_step_on_a_log_scale_is_bounded_whatever_its_name(loss):
+def test_a_step_on_a_log_scale_is_bounded(loss):
     y = np.arange(100) // 99  # one rare event
     objective = Objective(loss, y)
     raw = np.zeros((100, len(objective.start)))
@@ -178,11 +182,23 @@ def test_a_step_on_a_log_scale_is_bounded_whatever_its_name(loss):
     assert newton_steps(objective, raw, y).max() == pytest.approx(10, rel=1e-6)
 
 
-def test_a_formula_in_large_units_is_not_bounded_whatever_its_name(rng):
-    loss = fl.from_formula(lambda y, logs_cut: ((y - logs_cut) / 1e4) ** 2 / 2)
-    y = 1e4 * rng.standard_normal(100)
-    assert_close(newton_steps(Objective(loss, y), np.zeros(100), y), 1e8 / abs(y - y.mean()), 1e-4)
-    assert list(Objective(GUMBEL, y).longest_step) == [np.inf, 10]
+@pytest.mark.parametrize("unit", [1e-4, 1e4])
+def test_a_formula_has_its_own_newton_step_whatever_its_name(unit, rng):
+    loss = fl.from_formula(lambda y, logs_cut: (y - logs_cut) ** 2)
+    y = unit * rng.standard_t(2, 100)
+    np.testing.assert_allclose(
+        newton_steps(Objective(loss, y), np.zeros(100), y), abs(y - y.mean()), rtol=0.011
+    )
+
+
+@pytest.mark.parametrize(
+    "nll",
+    [lambda y, p: np.sqrt(1 + (y - p) ** 2), lambda y, p: np.log1p((y - p) ** 2), cases.huber],
+    ids=["flat", "concave", "kinked"],
+)
+def test_a_robust_formula_takes_a_moderate_step_to_a_distant_target(nll, rng):
+    y = np.append(rng.standard_normal(99), 1e3)
+    assert 0 < newton_steps(Objective(fl.from_formula(nll), y), np.zeros(100), y)[-1] < 30
 
 
 @pytest.mark.parametrize("spread", VARIANCES)
@@ -192,26 +208,19 @@ def test_an_outlier_moves_a_mean_freely_and_a_spread_by_a_bounded_step(spread, r
     assert_close(newton_steps(objective, np.zeros((1000, 2)), y)[-1], [100 - y.mean(), 10], 1e-6)
 
 
-@pytest.mark.parametrize(
-    ("loss", "bounded"),
-    [
-        (fl.HeteroscedasticNLL(spread="std"), [False, True]),
-        (fl.CrossEntropy(), [True] * 3),
-        (fl.from_formula(lambda y, log_a, b: (y - log_a) ** 2 + (y - b) ** 2), [True, False]),
-    ],
-    ids=["spread", "classes", "formula"],
-)
-def test_an_objective_stored_without_bounds_keeps_its_curvature(loss, bounded, rng):
-    y = rng.integers(3, size=500).astype(float)
-    stored = Objective(loss, y)
-    del stored.longest_step
-    objective, raw = (
-        pickle.loads(pickle.dumps(stored)),
-        5 * rng.standard_normal((500, len(bounded))),
-    )
-    g, h = loss.grad_and_hess(objective.outputs(raw), y)
-    h = np.maximum(h, bounded * np.abs(g) / 10)
-    assert_close(objective(raw, labelled(y))[1], h * stored.scale**2 / stored.dispersion, 1e-6)
+@pytest.mark.parametrize("spread", VARIANCES)
+def test_a_spread_is_positive_whatever_the_trees_predict(spread):
+    loss = fl.HeteroscedasticNLL(spread=spread)
+    outputs = Objective(loss, [1.0, 5.0]).outputs([[0, 0], [0, -30]])
+    first, second = loss.parameters(outputs)["variance"]
+    assert first == pytest.approx(4, rel=1e-12)
+    assert 0 < second < 1e-12
+
+
+def test_the_start_leaves_a_plateau(rng):
+    y = 10 * rng.uniform(-1, 1, 2000)
+    assert fl.StudentTNLL().initial_outputs(y)[2] > 10
+    assert 1 < Objective(fl.StudentTNLL(), y).start[2] < 4
 
 
 def test_losses_that_cannot_be_boosted():
