@@ -73,7 +73,7 @@ def linear_model(name: str, rows: int, columns: int) -> Contest:
     """Each fit gives its predictions, which agree only if both have reached the optimum."""
     from sklearn import linear_model as peers
 
-    from fusedloss._fitting.solver import scipys_blas
+    from fusedloss._fitting.linear.solver import scipys_blas
     from fusedloss.sklearn import LinearModel
 
     rng, alpha = np.random.default_rng(0), 1e-4

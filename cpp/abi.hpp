@@ -10,7 +10,7 @@ namespace fusedloss {
 using Index = std::int64_t;
 
 constexpr int kMaxAxes = 32;
-constexpr int kMaxOutputs = 16;
+constexpr int kMaxOutputs = 32;  // of a kernel; a loss has half as many, to leave room for a vector
 constexpr double kInf = std::numeric_limits<double>::infinity();
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 
@@ -70,7 +70,7 @@ struct Results {
 struct Signature {
   const char* name;  // kernels of one name are the forms of a loss, told apart by their target
   Operand operands[6];
-  Dimension dimensions[2] = {};
+  Dimension dimensions[3] = {};
   OptionNames options = {};
   Results results = {};
 };
@@ -135,6 +135,14 @@ struct View {
   Index strides[kMaxAxes];
 };
 
+// A matrix as SciPy's CSR format holds it.
+struct CompressedRows {
+  const void* values;  // null: the matrix is dense
+  const void *columns, *starts;
+  Index count;                     // of the values
+  bool wide_values, wide_indices;  // of 64 bits, and not 32
+};
+
 // mantissa 2^exponent, for a total that may lie beyond the range of a double.
 struct Scaled {
   double mantissa;
@@ -153,8 +161,10 @@ struct Job {
   Scaled divisor;          // or else by this positive number
   int output_count;
   Index samples;
-  Index columns;  // the length of the first output's core axis
-  Index classes;  // the dimension K
+  Index columns;                     // the length of the first output's core axis
+  Index classes;                     // the dimension K
+  Index layer_outputs, weight_rows;  // of a linear layer, whose last outputs may be a bias alone
+  CompressedRows sparse;             // the layer's input, if it is sparse
   Shape shape;
   View target, weight;
   View values;    // each sample's weighted loss or, for Want::kWeight, what it counts in a mean
@@ -166,7 +176,7 @@ struct Job {
 };
 
 // In the order in which faults are reported.
-enum class Argument { kWeight, kTarget, kLastOutput, kNone };
+enum class Argument { kSparseIndex, kWeight, kTarget, kLastOutput, kNone };
 
 // A value that breaks the rule of its operand.
 struct Fault {
@@ -216,9 +226,19 @@ struct Runtime {
 
 // ---- A kernel library.
 
+// The outputs of a loss after a linear layer.
+enum { kHidden, kWeight, kBias, kOffset };
+
+using Run = Status (*)(const Job&, Runtime&, Outcome&);
+
 struct KernelEntry {
   Signature signature;
-  Status (*run)(const Job&, Runtime&, Outcome&);
+  Run run;
+  // The variants, or null. The bindings derive their signatures.
+  Run after_layer = nullptr;  // the loss of a linear layer's outputs
+  // The gradient times a vector, whose members come before the outputs. So its own gradient, in the
+  // outputs, is the Hessian times that vector. It computes in double.
+  Run along_vector = nullptr;
 };
 
 struct OperationEntry {

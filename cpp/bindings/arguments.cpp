@@ -5,6 +5,8 @@
 namespace fusedloss {
 namespace {
 
+py::handle python_compressed_rows;  // held for the life of the process
+
 // NumPy's, or another library's.
 bool is_array(PyObject* object) {
   return is_ndarray(object) ||
@@ -12,6 +14,8 @@ bool is_array(PyObject* object) {
 }
 
 }  // namespace
+
+void prepare_arguments() { python_compressed_rows = import_helper("sparse", "compressed_rows"); }
 
 Arguments::Arguments(const Kernel& kernel, py::handle given_outputs, py::handle given_target,
                      py::handle sample_weight, Autograd autograd)
@@ -22,10 +26,15 @@ Arguments::Arguments(const Kernel& kernel, py::handle given_outputs, py::handle 
   find_samples();
   for (int p = 0; p < outputs.size(); ++p) {
     if (!outputs[p]) continue;
-    *operand(p).core ? check_core_output(p) : check_number_output(p);
+    if (*operand(p).core) {
+      check_core_output(p);
+    } else if (!kernel.layer_outputs) {
+      check_number_output(p);
+    }
   }
   if (*operand(0).core) {
     check_dimensions();
+    if (kernel.layer_outputs) check_layer();
     if (target) choose_form();
   }
   if (!sample_weight.is_none()) weight = take_per_sample(sample_weight, {"sample_weight"});
@@ -58,9 +67,26 @@ void Arguments::take_outputs(py::handle given) {
   outputs.grow_to(count);
   for (int p = 0; p < outputs.size(); ++p) {
     const py::handle member = PyTuple_GET_ITEM(object, p);
+    if (p == kHidden && kernel.layer_outputs && take_sparse(member)) continue;
     if (!member.is_none() || !operand(p).optional)
       outputs[p] = as_array(member, output_name(p), autograd);
   }
+}
+
+bool Arguments::take_sparse(py::handle given) {
+  if (is_ndarray(given)) return false;
+  sparse_parts_ = call_python(python_compressed_rows, given);
+  if (sparse_parts_.ptr() == Py_None) return false;
+  const auto part = [&](int i) { return as_array(PyTuple_GET_ITEM(sparse_parts_.ptr(), i), {""}); };
+  outputs[kHidden] = part(0);
+  const Array values = part(1), columns = part(2), starts = part(3);
+  sparse = {.values = values.data(),
+            .columns = columns.data(),
+            .starts = starts.data(),
+            .count = std::min(values.extent(0), columns.extent(0)),
+            .wide_values = values.dtype.item_size == 8,
+            .wide_indices = columns.dtype.item_size == 8};
+  return true;
 }
 
 void Arguments::find_core_axis() {
@@ -128,7 +154,9 @@ void Arguments::check_core_output(int member) {
 // False if the dimension has another length already.
 bool Arguments::bind(char letter, Index length, int member) {
   const Dimension* dimensions = kernel.signature().dimensions;
-  Length& known = lengths_[dimensions[0].letter == letter ? 0 : 1];
+  int i = 0;
+  while (dimensions[i].letter != letter) ++i;
+  Length& known = lengths_[i];
   if (known.value < 0) known = {length, member};
   return known.value == length;
 }
@@ -152,6 +180,23 @@ void Arguments::check_dimensions() const {
   throw py::value_error(kernel.signature().options.per_class +
                         (" has " + std::to_string(kernel.class_count)) +
                         " weights, but there are " + std::to_string(dimension('K')) + " classes");
+}
+
+void Arguments::check_layer() const {
+  const auto error = [&](int member, const std::string& reason) {
+    return py::value_error(has_shape(member) + ", but " + reason);
+  };
+  if (dimension('K')) {
+    if (!outputs.has(kOffset)) return;
+    throw py::value_error(
+        "an offset would move only the first class's logit, so classes take none");
+  }
+  const std::string count = "the loss has " + std::to_string(kernel.layer_outputs) + " output(s)";
+  if (dimension('R') > kernel.layer_outputs) throw error(kWeight, count + ", and a row is one's");
+  if (outputs.has(kBias) && dimension('P') != kernel.layer_outputs) throw error(kBias, count);
+  if (outputs.has(kOffset) && !Axes(outputs[kOffset]).matches(samples)) {
+    throw error(kOffset, "the offset must have the samples' shape " + samples.text());
+  }
 }
 
 bool Arguments::target_fits(const Operand& wanted) const {

@@ -7,6 +7,9 @@
 
 namespace fusedloss {
 
+// Looks up what the checker needs from Python.
+void prepare_arguments();
+
 class Arguments {
  public:
   // With a null `target`, the outputs alone give the samples.
@@ -17,6 +20,7 @@ class Arguments {
   const Operand& operand(int member) const { return *form->outputs[member]; }
   Name output_name(int member) const { return {"outputs", is_tuple ? member : -1}; }
   int target_core_axis() const { return *form->target->core ? core_axis : -1; }
+  int core_axis_of(int member) const { return packed || *operand(member).core ? core_axis : -1; }
   Index dimension(char letter) const;
   // NumPy's promotion of the outputs and a floating-point regression target, from float32 up.
   bool promotes_to_double() const;
@@ -32,6 +36,8 @@ class Arguments {
   Members outputs;
   Array target, weight;
   Axes samples;
+  // Of a layer's input that is sparse. Its member of `outputs` then has only its shape and dtype.
+  CompressedRows sparse = {};
 
  private:
   // A dimension's length, and the output that first gave it.
@@ -41,17 +47,20 @@ class Arguments {
   };
 
   void take_outputs(py::handle given);
+  bool take_sparse(py::handle given);
   void find_core_axis();
   void find_samples();
   void check_number_output(int member) const;
   void check_core_output(int member);
   bool bind(char letter, Index length, int member);
   void check_dimensions() const;
+  void check_layer() const;
   void choose_form();
   bool target_fits(const Operand& wanted) const;
   std::string tuple_text() const;
   std::string has_shape(int member) const;
 
+  Reference sparse_parts_;  // keeps those arrays alive
   Length lengths_[std::size(Signature{}.dimensions)];
 };
 

@@ -124,7 +124,8 @@ py::object Call::make_results(Members& results, unsigned wanted, py::handle out,
   results.grow_to(members);
   const auto make = [&](int p, py::handle given) -> py::object {
     const Array& output = arguments_.outputs[p];
-    if (!(wanted >> p & 1) || !output) return py::none();
+    const bool is_sparse = p == kHidden && arguments_.sparse.values;
+    if (!(wanted >> p & 1) || !output || is_sparse) return py::none();
     if (given.is_none()) {
       results[p] = allocate_grad(output);
     } else {
@@ -199,7 +200,7 @@ void Call::describe_members(View* views, const Members& arrays) {
       view.strides[0] = array.stride(0);
       view.column_stride = operand.core[1] ? array.stride(1) : view.item_size;
     } else {
-      describe(view, array, arguments_.core_axis);
+      describe(view, array, arguments_.core_axis_of(member));
       if (job_.packed) view.data += p * view.column_stride;
       view.summed = view.broadcast && &arrays != &arguments_.outputs;
     }
@@ -212,9 +213,13 @@ void Call::describe_job() {
       arguments_.promotes_to_double() || (keeps_values_ && job_.want == Want::kWeight);
   job_.in_double = wide || arguments_.kernel.in_double || has_number_beyond_float();
   job_.packed = arguments_.packed;
-  job_.output_count = arguments_.form->outputs.size();
+  job_.output_count = arguments_.kernel.output_names.size();
+  job_.outputs[kOffset].data = job_.grads[kOffset].data = nullptr;  // which classes never have
   job_.columns = arguments_.dimension(*arguments_.operand(0).core);
   job_.classes = arguments_.dimension('K');
+  job_.sparse = arguments_.sparse;
+  job_.layer_outputs = job_.classes ? job_.classes : arguments_.kernel.layer_outputs;
+  job_.weight_rows = job_.classes ? job_.classes : arguments_.dimension('R');
 
   const Axes first(arguments_.outputs[0], arguments_.core_axis);
   const Axes& leader = first.scalar() ? samples : first;
@@ -250,7 +255,7 @@ Outcome Call::run(int threads) {
   if (job_.samples > 0) {
     const bool brief = !arguments_.kernel.shares_outputs &&
                        job_.samples * std::max<Index>(job_.columns, 1) <= 4096;
-    outcome = execute(arguments_.form->entry(), job_, threads, brief);
+    outcome = execute(arguments_.form->run(), job_, threads, brief);
   }
   if (outcome.fault.argument != Argument::kNone) raise_fault(arguments_, outcome.fault);
 

@@ -43,7 +43,7 @@ class PythonExecutor final : public Executor {
 
 }  // namespace
 
-Outcome execute(const KernelEntry& kernel, const Job& job, int threads, bool brief) {
+Outcome execute(Run kernel, const Job& job, int threads, bool brief) {
   Outcome outcome;
   PythonExecutor executor(threads);
   if (!brief) executor.release_gil();

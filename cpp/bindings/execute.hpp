@@ -6,6 +6,6 @@
 namespace fusedloss {
 
 // A `brief` call keeps the GIL, because getting it back could take milliseconds.
-Outcome execute(const KernelEntry& kernel, const Job& job, int threads, bool brief);
+Outcome execute(Run kernel, const Job& job, int threads, bool brief);
 
 }  // namespace fusedloss

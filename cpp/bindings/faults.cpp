@@ -71,6 +71,20 @@ void raise_fault(const Arguments& arguments, const Fault& fault) {
     throw error("target must " + rule_text(arguments, *arguments.form->target), {"target"},
                 arguments.target);
   }
+  if (arguments.kernel.layer_outputs) {
+    std::vector<std::string> index;
+    for (int axis = 0; axis < counted.count; ++axis)
+      index.push_back(std::to_string(position[axis]));
+    if (fault.argument == Argument::kSparseIndex) {
+      throw py::value_error("X is a damaged sparse matrix: row " + index[0] +
+                            " has an index out of range");
+    }
+    const Signature& own = library().kernels[arguments.form->index].signature;
+    const Operand& last = own.operands[arguments.kernel.layer_outputs - 1];
+    throw py::value_error("the layer's last output must " + rule_text(arguments, last) +
+                          ", but for the sample " + listed(index) + " it is " +
+                          text_of(py::float_(fault.value)));
+  }
   const int member = arguments.outputs.size() - 1;
   if (arguments.packed) position[arguments.core_axis] = arguments.form->outputs.size() - 1;
   throw error("the " + arguments.kernel.output_names.back() + " must " +

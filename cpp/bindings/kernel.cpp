@@ -33,6 +33,39 @@ int middle_exponent(const std::vector<double>& weights) {
   return std::max((std::ilogb(least) + std::ilogb(largest)) / 2, std::ilogb(largest) - 900);
 }
 
+const Operand& target_of(const Signature& signature) {
+  return *std::ranges::find(signature.operands, Role::kTarget, &Operand::role);
+}
+
+// The loss keeps its target and its options. With classes, K counts the layer's outputs. Otherwise
+// P does, and the weight has a row for the first R of them.
+Signature after_layer(Signature signature) {
+  const Operand target = target_of(signature);
+  const bool has_classes = *signature.operands[0].core;
+  const Operand operands[] = {
+      {.name = "X", .core = "D"},
+      {.name = "weight", .core = has_classes ? "KD" : "RD", .shared = true},
+      {.name = "bias", .core = has_classes ? "K" : "P", .shared = true, .optional = true},
+      {.name = "offset", .optional = true},
+      target,
+      {}};
+  std::ranges::copy(operands, signature.operands);
+  if (!has_classes) signature.dimensions[0] = {.letter = 'R', .least = 1, .requirement = "a row"};
+  signature.dimensions[1] = {.letter = 'D'};
+  signature.dimensions[2] = {.letter = 'P', .least = -1};
+  signature.results.curvature = nullptr;
+  return signature;
+}
+
+Signature along_vector(Signature signature) {
+  const Operand target = target_of(signature);
+  const Operand last = *(&target_of(signature) - 1);
+  const Operand operands[] = {
+      {.name = "output", .repeats = true, .support = last.support}, target, {}};
+  std::ranges::copy(operands, signature.operands);
+  return signature;
+}
+
 }  // namespace
 
 std::string listed(const std::vector<std::string>& names) {
@@ -51,9 +84,14 @@ std::vector<std::pair<std::string, int>> operations() {
 }
 
 Kernel::Kernel(const std::string& name, std::string title, std::vector<std::string> output_names,
-               const py::dict& options, bool in_double)
-    : title(std::move(title)), output_names(std::move(output_names)), in_double(in_double) {
-  find_forms(name);
+               const py::dict& options, bool in_double, int layer_outputs, bool along_vector)
+    : title(std::move(title)),
+      output_names(std::move(output_names)),
+      in_double(in_double || along_vector),
+      layer_outputs(layer_outputs) {
+  find_forms(name, layer_outputs  ? Variant::kAfterLayer
+                   : along_vector ? Variant::kAlongVector
+                                  : Variant::kPlain);
   for (const Operand* output : usual_form().outputs) {
     required_outputs += !output->optional;
     shares_outputs |= output->shared;
@@ -62,12 +100,16 @@ Kernel::Kernel(const std::string& name, std::string title, std::vector<std::stri
   take_options(options);
 }
 
-void Kernel::find_forms(const std::string& name) {
+void Kernel::find_forms(const std::string& name, Variant variant) {
   const int count = output_names.size();
   for (int index = 0; index < library().kernel_count; ++index) {
-    const Signature& signature = library().kernels[index].signature;
-    if (name != signature.name) continue;
-    Form& form = forms.emplace_back(Form{.index = index, .outputs = {}});
+    const Signature& own = library().kernels[index].signature;
+    if (name != own.name || !Form{index, variant, nullptr}.run()) continue;
+    const Signature derived = variant == Variant::kAfterLayer    ? after_layer(own)
+                              : variant == Variant::kAlongVector ? along_vector(own)
+                                                                 : own;
+    Form& form = forms.emplace_back(Form{index, variant, std::make_unique<Signature>(derived)});
+    const Signature& signature = *form.signature;
     std::vector<std::string> expected;
     for (const Operand& operand : signature.operands) {
       if (!operand.name) break;
@@ -79,7 +121,9 @@ void Kernel::find_forms(const std::string& name) {
       form.outputs.insert(form.outputs.end(), copies, &operand);
       expected.insert(expected.end(), copies, operand.name);
     }
-    if (std::ssize(form.outputs) == count) continue;
+    // A layer before classes has no offset, and so no name for one.
+    const bool lacks_offset = layer_outputs && *own.operands[0].core;
+    if (std::ssize(form.outputs) == count + lacks_offset) continue;
     throw py::type_error(title + " declares the outputs " + listed(output_names) +
                          ", but the kernel '" + name + "' takes " + listed(expected));
   }
@@ -142,7 +186,8 @@ void Kernel::take_program(py::handle program) {
       program
           .cast<std::tuple<decltype(steps), decltype(constants_), decltype(results_), int, int>>();
 
-  const int outputs = output_names.size(), first_temporary = 1 + outputs + constants_.size();
+  const int outputs = layer_outputs ? layer_outputs : output_names.size();
+  const int first_temporary = 1 + outputs + constants_.size();
   const int operation_count = operations().size();
   const auto is_register = [&](int r) { return r >= 0 && r < registers; };
   const auto is_temporary = [&](int r) { return r >= first_temporary && r < registers; };

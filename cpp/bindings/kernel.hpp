@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -15,24 +16,34 @@ inline bool too_extreme_for_float(double x) {
   return std::isfinite(x) && x != 0 && (std::abs(x) < 1e-18 || std::abs(x) > 1e18);
 }
 
+// Which of a KernelEntry's functions a loss runs.
+enum class Variant { kPlain, kAfterLayer, kAlongVector };
+
 // One signature of a kernel, with its operands sorted by role.
 struct Form {
-  int index;                            // in the library
-  std::vector<const Operand*> outputs;  // one for each output of the loss
+  int index;  // in the library
+  Variant variant;
+  std::unique_ptr<const Signature> signature;
+  std::vector<const Operand*> outputs = {};  // one for each output of the loss
   const Operand* target = nullptr;
 
-  const KernelEntry& entry() const { return library().kernels[index]; }
+  // For the instruction set that is in use now. Null if the kernel has no such variant.
+  Run run() const {
+    const KernelEntry& entry = library().kernels[index];
+    if (variant == Variant::kPlain) return entry.run;
+    return variant == Variant::kAfterLayer ? entry.after_layer : entry.along_vector;
+  }
 };
 
 class Kernel {
  public:
   Kernel(const std::string& name, std::string title, std::vector<std::string> output_names,
-         const py::dict& options, bool in_double);
+         const py::dict& options, bool in_double, int layer_outputs, bool along_vector);
   Kernel(const Kernel&) = delete;
 
   // The forms differ in their target alone. The last is the usual one.
   const Form& usual_form() const { return forms.back(); }
-  const Signature& signature() const { return usual_form().entry().signature; }
+  const Signature& signature() const { return *usual_form().signature; }
 
   std::vector<Form> forms;
   std::string title;
@@ -41,13 +52,14 @@ class Kernel {
   bool takes_one_array =
       true;  // it has one output, or its outputs are numbers and so can be packed
   bool shares_outputs = false;
-  bool in_double;  // whatever the arrays' types
+  bool in_double;     // whatever the arrays' types
+  int layer_outputs;  // those of the loss that a linear layer feeds; 0 if there is no layer
   int axis = -1;
   Index class_count = 0;  // that its weights are for; 0 if it has none
   Settings settings = {};
 
  private:
-  void find_forms(const std::string& name);
+  void find_forms(const std::string& name, Variant variant);
   void take_options(const py::dict& options);
   void take_class_weights(py::handle weights);
   void take_program(py::handle program);

@@ -3,6 +3,7 @@
 
 #include "bindings/call.hpp"
 #include "bindings/fast_method.hpp"
+#include "bindings/gram.hpp"
 #include "bindings/tensor.hpp"
 #include "runtime/executor.hpp"
 #include "runtime/pool.hpp"
@@ -89,11 +90,14 @@ PYBIND11_MODULE(_fusedloss, module) {
   using namespace py::literals;
   prepare_arrays();
   prepare_calls();
-  module.attr("MAX_OUTPUTS") = kMaxOutputs;
+  prepare_arguments();
+  module.attr("MAX_OUTPUTS") = kMaxOutputs / 2;
   py::class_<Kernel> kernel(module, "Kernel");
   kernel
-      .def(py::init<const std::string&, std::string, std::vector<std::string>, py::dict, bool>(),
-           "name"_a, "title"_a, "output_names"_a, "options"_a, "in_double"_a = false)
+      .def(py::init<const std::string&, std::string, std::vector<std::string>, py::dict, bool, int,
+                    bool>(),
+           "name"_a, "title"_a, "output_names"_a, "options"_a, "in_double"_a = false,
+           "layer_outputs"_a = 0, "along_vector"_a = false)
       .def_readonly("takes_one_array", &Kernel::takes_one_array)
       .def_property_readonly("class_target", class_target)
       .def_property_readonly("support", support)
@@ -104,6 +108,7 @@ PYBIND11_MODULE(_fusedloss, module) {
   add_fast_method<totals<Want::kValue>, 4>(kernel, "totals");
   add_fast_method<totals<Want::kWeight>, 4>(kernel, "weigh");
   add_fast_method<sample_weights, 4>(kernel, "sample_weights");
+  module.def("add_sparse_gram", add_sparse_gram);
   module.def("view_tensor", view_tensor);
   module.def("copy_tensor", copy_tensor);
   module.def("scalar_tensor", scalar_tensor);

@@ -36,7 +36,7 @@ py::tuple describe_plan(const Arguments& arguments) {
   const py::tuple outputs = tuple_of(arguments.outputs.size(), [&](int p) -> py::object {
     const Array& array = arguments.outputs[p];
     const Operand& operand = arguments.operand(p);
-    if (!array || !operand.shared) return per_sample(array, arguments.core_axis, samples);
+    if (!array || !operand.shared) return per_sample(array, arguments.core_axis_of(p), samples);
     return placement(array, tuple_of(std::strlen(operand.core), std::identity()), py::none());
   });
   const int target_axis = arguments.target ? arguments.target_core_axis() : -1;

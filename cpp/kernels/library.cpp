@@ -50,7 +50,6 @@ const KernelEntry kKernels[] = {
     gaussian_mixture_kernel(),
     cross_entropy_of_probabilities_kernel(),
     cross_entropy_of_labels_kernel(),
-    linear_cross_entropy_kernel(),
     softmax_kernel(),
     log_softmax_kernel(),
     logsumexp_kernel(),

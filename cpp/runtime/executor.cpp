@@ -44,12 +44,12 @@ class Executor::Shared final : public Chunks {
   const Tasks tasks_;
 };
 
-Status Executor::run(const KernelEntry& kernel, const Job& job, Outcome& outcome) {
+Status Executor::run(Run kernel, const Job& job, Outcome& outcome) {
   Status status;
   {
     const ShelfLoan loan(0);
     shelf = &loan.shelf();
-    status = kernel.run(job, *this, outcome);
+    status = kernel(job, *this, outcome);
   }
   trim_shelves();
   return status;

@@ -13,7 +13,7 @@ class Executor : private Runtime {
   // With threads > 0, the job runs on at most that many, and on torch's if it has lent them.
   explicit Executor(int threads) : Runtime{parallel_for, interrupted, nullptr}, threads_(threads) {}
 
-  Status run(const KernelEntry& kernel, const Job& job, Outcome& outcome);
+  Status run(Run kernel, const Job& job, Outcome& outcome);
 
  protected:
   ~Executor() = default;

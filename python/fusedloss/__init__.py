@@ -14,9 +14,10 @@ Losses
                       GaussianMixtureNLL
     counts, amounts   PoissonNLL, NegativeBinomialNLL, GammaNLL
     your own          from_formula
+    after a layer     Linear
 
 What every loss does (see `help(fusedloss.Loss)`)
-    to train          loss(outputs, target), value_and_grad, grad_and_hess, initial_outputs
+    to train          loss(outputs, target), value_and_grad, grad_and_hess, hvp, initial_outputs
     to predict        mode, parameters, distribution
 
 Also here
@@ -52,7 +53,8 @@ from fusedloss.losses.gaussian import GaussianNLL as GaussianNLL
 from fusedloss.losses.gaussian_mixture import GaussianMixtureNLL as GaussianMixtureNLL
 from fusedloss.losses.heteroscedastic import HeteroscedasticNLL as HeteroscedasticNLL
 from fusedloss.losses.laplace import LaplaceNLL as LaplaceNLL
-from fusedloss.losses.linear_cross_entropy import LinearCrossEntropy as LinearCrossEntropy
+from fusedloss.losses.linear import Linear as Linear
+from fusedloss.losses.linear import LinearCrossEntropy as LinearCrossEntropy
 from fusedloss.losses.negative_binomial import NegativeBinomialNLL as NegativeBinomialNLL
 from fusedloss.losses.poisson import PoissonNLL as PoissonNLL
 from fusedloss.losses.student_t import StudentTNLL as StudentTNLL

@@ -20,6 +20,8 @@ class Kernel:
         output_names: Sequence[str],
         options: Mapping[str, Any],
         in_double: bool = False,
+        layer_outputs: int = 0,
+        along_vector: bool = False,
     ) -> None: ...
     @property
     def takes_one_array(self) -> bool: ...
@@ -70,6 +72,14 @@ class Kernel:
         self, outputs: Any, target: Any, sample_weight: Any, threads: int, /
     ) -> NDArray[Any]: ...
 
+def add_sparse_gram(
+    sum: NDArray[Any],
+    values: NDArray[Any],
+    columns: NDArray[Any],
+    starts: NDArray[Any],
+    weights: NDArray[Any],
+    /,
+) -> None: ...
 def view_tensor(tensor: Any, /) -> NDArray[Any]: ...
 def copy_tensor(tensor: Any, most: int, /) -> NDArray[Any] | None: ...
 def scalar_tensor(tensor_type: type, value: float, wide: bool, /) -> Any: ...

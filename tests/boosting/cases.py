@@ -46,6 +46,13 @@ def student_t(y, location, log_scale, log_df):
     return constant + log_scale + (df + 1) / 2 * np.log1p(z**2 / df)
 
 
+def mixture(y, logit, mean_a, log_std_a, mean_b, log_std_b):
+    a = logit - log_std_a - ((y - mean_a) / np.exp(log_std_a)) ** 2 / 2
+    b = -log_std_b - ((y - mean_b) / np.exp(log_std_b)) ** 2 / 2
+    return np.logaddexp(0, logit) - np.logaddexp(a, b)
+
+
+MIXTURE = fl.from_formula(mixture)
 SQUARED = fl.from_formula(lambda y, p: (y - p) ** 2, mean=lambda p: p)
 ABSOLUTE = fl.from_formula(lambda y, p: abs(y - p))
 HUBER = fl.from_formula(huber)

@@ -1,5 +1,7 @@
 """`Objective` with the boosters' own offsets, folds, early stopping and continued training."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -62,7 +64,7 @@ def test_an_exposure(loss, unit, library, rng):
 
 @pytest.mark.parametrize("loss", [fl.MSE(), cases.SQUARED, fl.HeteroscedasticNLL()], ids=str)
 def test_an_offset_in_the_targets_units(loss, rng):
-    X, offset = rng.integers(2, size=(2000, 1)), 500 + 100 * rng.standard_normal(2000)
+    X, offset = rng.integers(2, size=(2000, 1)), 5000 + 1000 * rng.standard_normal(2000)
     y = offset + 7 * X[:, 0] + rng.standard_normal(2000)
     plain, whole, reported = with_offset("lightgbm", Objective(loss, y), X, y, offset)
     np.testing.assert_allclose(first_output(plain), 7 * X[:, 0], atol=0.15)
@@ -79,6 +81,13 @@ def test_continued_training_is_no_offset(loss, rng):
     half = lgb.train(params, lgb.Dataset(X, y), 10)
     continued = lgb.train(params, lgb.Dataset(X, y), 10, init_model=half)
     assert_close(continued.predict(X), lgb.train(params, lgb.Dataset(X, y), 20).predict(X), 1e-6)
+
+
+def test_xgboost_continues_with_several_outputs(rng):
+    X, y = noisy(rng, 500)
+    objective, data = Objective(fl.HeteroscedasticNLL(), y), xgb.DMatrix(X, y)
+    train = partial(xgb.train, objective.xgboost_params | XGBOOST, data, obj=objective)
+    assert_close(train(5, xgb_model=train(5)).predict(data), train(10).predict(data), 1e-5)
 
 
 def alternating(rng):

@@ -149,6 +149,109 @@ def test_a_probability_stays_one(library, rng):
     assert np.abs(found - X[:, 0] ** 3).mean() < 0.04
 
 
+def correlated_signs(rng, x):
+    return np.where(rng.random(len(x)) < x, 1.0, -1.0)
+
+
+def zero_inflated(y, rate, p):
+    return -np.where(
+        y == 0, np.log(p + (1 - p) * np.exp(-rate)), np.log(1 - p) + y * np.log(rate) - rate
+    )
+
+
+def gaussian_with(variance):
+    return lambda y, mean, s: np.log(variance(s)) / 2 + (y - mean) ** 2 / (2 * variance(s))
+
+
+def waits(rng, x):
+    return rng.exponential(np.exp(2 * x))
+
+
+def spreading(rng, x):
+    return (0.2 + x) * rng.standard_normal(len(x))
+
+
+DOMAINS = {  # a formula, a way to draw its target, and the true outputs
+    "correlation": (
+        lambda y, p: -(1 + y) * np.log(1 + p) - (1 - y) * np.log(1 - p),
+        correlated_signs,
+        lambda x: 2 * x - 1,
+    ),
+    "above 1": (lambda y, r: (r - 1) * y - np.log(r - 1), waits, lambda x: 1 + np.exp(-2 * x)),
+    "above 7": (lambda y, r: (r - 7) * y - np.log(r - 7), waits, lambda x: 7 + np.exp(-2 * x)),
+    "below 0": (lambda y, r: -r * y - np.log(-r), waits, lambda x: -np.exp(-2 * x)),
+    "zero-inflated": (
+        zero_inflated,
+        lambda rng, x: rng.poisson(np.exp(2 * x)) * (rng.random(len(x)) > 0.1 + 0.6 * x),
+        lambda x: (np.exp(2 * x), 0.1 + 0.6 * x),
+    ),
+    "clipped": (
+        gaussian_with(lambda s: np.maximum(s, 1e-6)),
+        spreading,
+        lambda x: (0, (0.2 + x) ** 2),
+    ),
+    "squared": (gaussian_with(lambda s: s * s + 1e-6), spreading, lambda x: (0, 0.2 + x)),
+}
+
+
+@each_library
+@pytest.mark.parametrize(("nll", "draw", "truth"), DOMAINS.values(), ids=DOMAINS)
+def test_a_formula_stays_in_its_domain(nll, draw, truth, library, rng):
+    (x, x_test), loss = rng.random((2, 3000)), fl.from_formula(nll)
+    model = BoostedModel(loss, booster(library), random_state=0).fit(x[:, None], draw(rng, x))
+    y = draw(rng, x_test)
+    assert -model.score(x_test[:, None], y) < loss(truth(x_test), y) + 0.03
+
+
+@each_library
+def test_a_positive_output_with_an_offset(library, rng):
+    x, offset = rng.random((2, 2000))
+    loss, y = fl.from_formula(lambda y, m: m - y * np.log(m)), rng.poisson(1 + 10 * x + offset)
+    model = BoostedModel(loss, booster(library), random_state=0).fit(x[:, None], y, offset=offset)
+    assert np.abs(model.predict_outputs(x[:, None]) - (1 + 10 * x)).mean() < 0.4
+
+
+@pytest.mark.parametrize(("shift", "unit"), [(0, 1), (0, 1e-4), (0, 1e4), (1000, 1)])
+def test_a_mixture_keeps_its_components(shift, unit, rng):
+    X = rng.random((1000, 2))
+    y = np.where(rng.random(1000) < 0.5, 3 * X[:, 0], 8 + 3 * X[:, 1]) + 0.3 * rng.normal(size=1000)
+    model = BoostedModel(cases.MIXTURE, booster("lightgbm"), n_iter_no_change=10, random_state=0)
+    assert -model.fit(X, shift + unit * y).score(X, shift + unit * y) - np.log(unit) < 0.1
+
+
+@each_library
+@may_not_converge
+@pytest.mark.parametrize(
+    "loss", [fl.StudentTNLL(df=5), fl.LaplaceNLL(), cases.GAUSSIAN_BY_STD], ids=str
+)
+@pytest.mark.parametrize("tied", [0.9, 1])
+def test_a_spread_that_collapses_onto_tied_targets_stays_finite(tied, loss, library, rng):
+    X, y = rng.random((500, 2)), 1 + (rng.random(500) > tied) * rng.random(500)
+    model = BoostedModel(loss, booster(library, n_estimators=100), random_state=0).fit(X, y)
+    assert np.abs(model.predict_outputs(X)).max() < 200
+
+
+@each_library
+def test_a_temperature_changes_no_probability(library, rng):
+    X, y = noisy(rng, 600)
+    plain, cold = (
+        BoostedModel(fl.CrossEntropy(temperature=t), booster(library), random_state=0)
+        .fit(X, np.digitize(y, [1, 3]))
+        .predict_proba(X)
+        for t in (1, 100)
+    )
+    assert_close(cold, plain, 1e-4)
+
+
+@each_library
+def test_weights_that_sum_to_one(library, rng):
+    X, y = noisy(rng, 500)
+    model = BoostedModel(fl.MSE(), booster(library), random_state=0)
+    assert_close(
+        model.fit(X, y, np.full(500, 1 / 500)).predict(X), model.fit(X, y).predict(X), 1e-6
+    )
+
+
 @each_library
 @pytest.mark.parametrize("shift", [1e6, 1e9])
 @pytest.mark.parametrize("loss", [HET, cases.GAUSSIAN_BY_STD, fl.LaplaceNLL()], ids=str)

@@ -115,6 +115,8 @@ def test_bad_frames(library, shops):
         model.predict(X[["shop", "price"]])
     with pytest.raises(ValueError, match="'price' of X must hold numbers"):
         model.predict(X.assign(price="dear"))
+    with pytest.raises(ValueError, match=r"'shop' of X holds 3, but in fit.*'shop 00'"):
+        model.predict(X.assign(shop=3))
     with pytest.raises(ValueError, match="'day' of X must hold numbers"):
         model.fit(X.assign(day=pd.Timestamp("2020-01-01")), y)
 

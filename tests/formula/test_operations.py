@@ -6,7 +6,7 @@ from scipy import special
 
 import fusedloss as fl
 from fusedloss import _fusedloss, reference
-from fusedloss.formula.operations import OPERATIONS
+from fusedloss._programs.operations import OPERATIONS
 from tests.catalogue import BY_NAME, GUMBEL
 from tests.exact import mp
 from tests.helpers import assert_close

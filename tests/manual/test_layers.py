@@ -15,7 +15,7 @@ PACKAGE = ROOT / "python/fusedloss"
 
 ADAPTERS = ["torch", "jax", "dask", "boosting", "sklearn"]
 PYTHON_LAYERS = [
-    *["_fusedloss", "_core", "_fitting", "losses", "formula", "__init__", "reference"],
+    *["_fusedloss", "_programs", "_core", "_fitting", "losses", "formula", "__init__", "reference"],
     *ADAPTERS,
     "__main__",
 ]

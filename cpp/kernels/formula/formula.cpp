@@ -3,6 +3,7 @@
 #include "kernels/formula/formula.hpp"
 #include "kernels/formula/operations.hpp"
 #include "kernels/loops/elementwise/elementwise.hpp"
+#include "kernels/loops/linear/narrow.hpp"
 #include "kernels/loops/weights.hpp"
 
 namespace fusedloss {
@@ -18,7 +19,7 @@ template <class T>
 struct Computed : ElementwiseLoss {
   static constexpr std::array kOutputs = {"grad"};
   FL_INLINE Terms<T, 1> operator()(Vec<T> value, Vec<T> grad) const {
-    return {.value = value, .grad = {grad}, .curvature = {grad * grad}};
+    return {.value = value, .grad = {grad}, .curvature = {grad * grad}, .hessian = {0}};
   }
 };
 
@@ -96,7 +97,9 @@ KernelEntry formula_kernel() {
       .name = "formula",
       .operands = {{.name = "output", .repeats = true}, {.name = "target", .role = Role::kTarget}},
       .options = {.program = "program"}};
-  return {signature, run_loop<kFormulaLoop>};
+  return {.signature = signature,
+          .run = run_loop<kFormulaLoop>,
+          .after_layer = run_after_layer<kFormulaLoop>};
 }
 
 OperationEntry formula_operation(int code) {

@@ -28,9 +28,11 @@ struct Binary : ElementwiseLoss {
     const Mask<T> positive = x > 0;
     const V against = select(positive, b, a), towards = select(positive, a, b);
     const V pull = fma(-towards, e, against) * likelier;
+    const V curvature = (a + b) * e * likelier * likelier;
     return {.value = fma(a + b, log_sum, times_or_zero(against, abs(x))),
             .grad = {select(positive, pull, -pull), times_or_zero(y, max(-x, 0) + log_sum)},
-            .curvature = {(a + b) * e * likelier * likelier, 0}};
+            .curvature = {curvature, 0},
+            .hessian = {curvature, -y * select(positive, e, 1) * likelier, 0}};
   }
 
   FL_INLINE Terms<T, 2> operator()(V y, V x, V pos_weight) const {

@@ -35,9 +35,13 @@ struct Gamma : ElementwiseLoss {
         excess = select(huge, deviance, excess);
       }
     }
+    const V by_shape = deviance + (k.remainder.slope - 0.5);
+    const V information = shape_information(k.value);
     return {.value = deviance + (log_y.value() + fma(-0.5, k.log, kHalfLog2Pi) + k.remainder.value),
-            .grad = {-excess, deviance + (k.remainder.slope - 0.5)},
-            .curvature = {k.value, rational<ShapeInformationFit>(1 / (1 + k.value))}};
+            .grad = {-excess, by_shape},
+            .curvature = {k.value, information},
+            .hessian = {ratio.times(k.value), -excess,
+                        deviance + (k.remainder.slope + (information - 0.5))}};
   }
 
   FL_INLINE Terms<T, 2> operator()(V y, V eta, V log_shape) const {

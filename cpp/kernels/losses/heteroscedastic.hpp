@@ -44,9 +44,14 @@ struct Heteroscedastic : ElementwiseLoss {
     const V residual = mean - y;
     const Standardised<T> s =
         has_min_variance ? floored(residual, spread) : Spread::exact(residual, spread);
+    // The second derivative of the log variance.
+    const V bend = Spread::bend(spread, s) - s.slope * s.slope;
     Terms<T, 2> terms = {.value = fma(0.5, s.log_variance + s.z_squared, constant),
                          .grad = {s.pull, fma(-0.5, s.z_squared, 0.5) * s.slope},
-                         .curvature = {s.precision, 0.5 * s.slope * s.slope}};
+                         .curvature = {s.precision, 0.5 * s.slope * s.slope},
+                         .hessian = {s.precision, -s.pull * s.slope,
+                                     0.5 * fma(s.z_squared * s.slope, s.slope,
+                                               times_or_zero(bend, 1 - s.z_squared))}};
     if (has_beta) weigh_by_variance(terms, residual, s);
     return terms;
   }

@@ -28,9 +28,11 @@ struct Laplace : ElementwiseLoss {
     const V residual = location - y, inverse = b.inverse.value() * b.correction;
     const V z = b.inverse.times(abs(residual)) * b.correction;
     const V at_kink = keep(residual != residual, kNaN);
+    const V pull = select(residual > 0, inverse, select(residual < 0, -inverse, at_kink));
     return {.value = z + (b.log + kLog2),
-            .grad = {select(residual > 0, inverse, select(residual < 0, -inverse, at_kink)), 1 - z},
-            .curvature = {inverse * inverse, 1}};
+            .grad = {pull, 1 - z},
+            .curvature = {inverse * inverse, 1},
+            .hessian = {at_kink, -pull, z}};
   }
 
   FL_INLINE Terms<T, 2> operator()(V y, V location, V log_scale) const {

@@ -50,10 +50,14 @@ struct NegativeBinomial : ElementwiseLoss {
     const V share = 1 / total;
     const V size_grad =
         size_deviance + keep(seen, size.remainder.slope - fma(n, s.slope, 0.5 * y) * share);
+    const V of_mean = m * inverse, of_size = n * share;
+    const V trigammas = shape_information(n) - shape_information(total) * of_size * of_size;
     // The Fisher information for the size is an infinite sum, so the squared gradient stands in.
     return {.value = size_deviance + select(seen, rest, -excess),
             .grad = {-excess, size_grad},
-            .curvature = {m * inverse * n, size_grad * size_grad}};
+            .curvature = {of_mean * n, size_grad * size_grad},
+            .hessian = {ratio * n * of_mean, -excess * of_mean,
+                        size_grad + keep(seen, trigammas) - excess * (excess * share)}};
   }
 
   FL_INLINE Terms<T, 2> operator()(V y, V eta, V log_size) const {

@@ -31,7 +31,8 @@ struct Poisson : ElementwiseLoss {
     const V deviance = fma(y, ratio.remainder(r), count_term(count, log_count.value()));
     return {.value = select(small, textbook, deviance),
             .grad = {select(small, mean - y, y * ratio.minus_one())},
-            .curvature = {mean}};
+            .curvature = {mean},
+            .hessian = {mean}};
   }
 };
 

@@ -1,6 +1,7 @@
 #include "kernels/losses/row_kernels.hpp"
 
 #include "kernels/loops/linear/linear.hpp"
+#include "kernels/loops/linear/narrow.hpp"
 #include "kernels/loops/rows/rows.hpp"
 #include "kernels/losses/argmax.hpp"
 #include "kernels/losses/cross_entropy/labels.hpp"
@@ -21,6 +22,15 @@ template <Totals (*kWeigh)(const Pass&), Totals (*kEvaluate)(const Pass&)>
 KernelEntry kernel(const Signature& signature) {
   static constexpr Loop kLoop = {Subnormals::kFlush, kWeigh, kEvaluate};
   return {signature, run_loop<kLoop>};
+}
+
+constexpr Loop kOfLabels = {Subnormals::kFlush, weigh_labels, evaluate_rows<OfLabels>};
+constexpr Loop kOfManyLabels = {Subnormals::kFlush, weigh_labels, evaluate_linear<OfLabels>};
+
+// With few classes, or sparse rows, a matrix product has nothing to reuse.
+Status labels_after_layer(const Job& job, Runtime& runtime, Outcome& outcome) {
+  const bool is_narrow = job.sparse.values || job.classes <= kMostNarrowOutputs;
+  return (is_narrow ? run_after_layer<kOfLabels> : run_loop<kOfManyLabels>)(job, runtime, outcome);
 }
 
 constexpr Dimension kClasses = {.letter = 'K',
@@ -50,24 +60,14 @@ Signature row_function(const char* name, bool gives_rows) {
 }  // namespace
 
 KernelEntry cross_entropy_of_labels_kernel() {
-  return kernel<weigh_labels, evaluate_rows<OfLabels>>(cross_entropy_signature(kLabelsOperand));
+  return {.signature = cross_entropy_signature(kLabelsOperand),
+          .run = run_loop<kOfLabels>,
+          .after_layer = labels_after_layer};
 }
 
 KernelEntry cross_entropy_of_probabilities_kernel() {
   return kernel<weigh_probabilities, evaluate_rows<OfProbabilities>>(
       cross_entropy_signature(kProbabilitiesOperand));
-}
-
-KernelEntry linear_cross_entropy_kernel() {
-  return kernel<weigh_labels, evaluate_linear<OfLabels>>(
-      {.name = "linear_cross_entropy",
-       .operands = {{.name = "hidden", .core = "D"},
-                    {.name = "weight", .core = "KD", .shared = true},
-                    {.name = "bias", .core = "K", .shared = true, .optional = true},
-                    kLabelsOperand},
-       .dimensions = {kClasses, {.letter = 'D'}},
-       .options = {.numbers = CrossEntropyOptions::kNames, .per_class = "class_weight"},
-       .results = {.curvature = nullptr}});
 }
 
 KernelEntry gaussian_mixture_kernel() {

@@ -7,7 +7,6 @@ namespace fusedloss {
 
 KernelEntry cross_entropy_of_labels_kernel();
 KernelEntry cross_entropy_of_probabilities_kernel();
-KernelEntry linear_cross_entropy_kernel();
 KernelEntry gaussian_mixture_kernel();
 KernelEntry softmax_kernel();
 KernelEntry log_softmax_kernel();

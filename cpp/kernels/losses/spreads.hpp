@@ -1,6 +1,7 @@
 // The ways in which an output can stand for a Gaussian's variance. Each has
 //   exact(residual, x)     with no minimum. It never forms a variance that could leave the range.
 //   variance(x, minimum)   and its slope, with the minimum added
+//   bend(x, standardised)  the variance's second derivative, over the variance
 //   invalid(x, minimum)    where that variance is not positive
 //   kClamps                whether it usually has a minimum
 //   kIsLogarithmic         whether the variance falls exponentially as x falls
@@ -55,6 +56,10 @@ struct LogSpread {
     return {v + minimum, kPower * v};
   }
   template <class T>
+  static FL_INLINE Vec<T> bend(Vec<T>, const Standardised<T>& s) {
+    return kPower * s.slope;
+  }
+  template <class T>
   static FL_INLINE Mask<T> invalid(Vec<T> x, Vec<T> minimum) {
     return x == select(minimum == 0, -kInf, kNaN);
   }
@@ -71,6 +76,10 @@ struct PlainSpread {
   template <class T>
   static FL_INLINE Dual<T> variance(Vec<T> x, Vec<T> minimum) {
     return kPower == 1 ? Dual<T>{x + minimum, 1} : Dual<T>{fma(x, x, minimum), 2 * x};
+  }
+  template <class T>
+  static FL_INLINE Vec<T> bend(Vec<T>, const Standardised<T>& s) {
+    return kPower == 1 ? 0 : 2 * s.precision;
   }
   template <class T>
   static FL_INLINE Mask<T> invalid(Vec<T> x, Vec<T> minimum) {
@@ -93,6 +102,11 @@ struct SoftplusSpread : LogSpread<kPower> {
   static FL_INLINE Dual<T> variance(Vec<T> x, Vec<T> minimum) {
     const Dual<T> s = softplus(x), v = PlainSpread<kPower>::variance(s.value, minimum);
     return {v.value, v.slope * s.slope};
+  }
+  template <class T>
+  static FL_INLINE Vec<T> bend(Vec<T> x, const Standardised<T>& standardised) {
+    const Dual<T> s = softplus(max(x, -40));
+    return standardised.slope * (softplus(-x).slope + (kPower - 1) * s.slope / s.value);
   }
 };
 

@@ -19,7 +19,10 @@ struct SquaredError : ElementwiseLoss {
 
   FL_INLINE Terms<T, 1> operator()(V y, V mean) const {
     const V residual = mean - y, grad = curvature * residual;
-    return {.value = fma(0.5 * residual, grad, constant), .grad = {grad}, .curvature = {curvature}};
+    return {.value = fma(0.5 * residual, grad, constant),
+            .grad = {grad},
+            .curvature = {curvature},
+            .hessian = {curvature}};
   }
 };
 

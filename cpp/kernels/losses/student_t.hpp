@@ -32,18 +32,27 @@ struct StudentT : ElementwiseLoss {
     V share = z * z * inverse, rest = v * inverse;
     V excess = Log<T>(rest, -share).taken_from(-share);
     V pull = inverse_scale.times(z * inverse);
+    V stiffness = inverse_scale.times(inverse_scale.times((rest - share) * inverse));
     // An outlier so far out that z^2 may overflow is handled in logarithms.
     if (const Mask<T> far = z * z > 1e20 * v; any(far)) {
       excess = select(far, 2 * (log(abs(residual)) - log_scale) - df.log - 1, excess);
       share = select(far, 1, share);
       pull = select(far, 1 / residual, pull);
+      stiffness = select(far, -pull * pull, stiffness);
     }
     const V w = 1 / (1 + v), kurtosis = 1 / (3 + v);
+    const V by_scale = fma(-v, share, rest);
+    const V by_df = fma(0.5, fma(v, excess, -share), df.h.slope);
+    const V df_information = w * w * rational<DfInformationFit>(w);
+    // The part of H's second derivative that is not its slope.
+    const V bend = fma(0.5 * (v - 3), w * kurtosis, df_information);
     return {.value = fma(fma(0.5, v, 0.5), excess + share, log_scale + (kHalfLog2Pi + df.h.value)),
-            .grad = {(v + 1) * pull, fma(-v, share, rest),
-                     fma(0.5, fma(v, excess, -share), df.h.slope)},
+            .grad = {(v + 1) * pull, by_scale, by_df},
             .curvature = {inverse_scale.times(inverse_scale.times((v + 1) * kurtosis)),
-                          2 * v * kurtosis, w * w * rational<DfInformationFit>(w)}};
+                          2 * v * kurtosis, df_information},
+            .hessian = {(v + 1) * stiffness, -2 * rest * (v + 1) * pull, 2 * (v + 1) * share * rest,
+                        -pull * by_scale, share * by_scale,
+                        fma(0.5 * share, 1 + by_scale, by_df + bend)}};
   }
 
   FL_INLINE Terms<T, 3> operator()(V y, V location, V log_scale, V log_df) const {

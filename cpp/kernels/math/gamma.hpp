@@ -43,6 +43,12 @@ struct GammaArgument {
   static FL_INLINE GammaArgument fixed(double x) { return {std::log(x), x}; }
 };
 
+// x^2 trigamma(x) - x for x >= 0, which falls from 1 to 1/2.
+template <class T>
+FL_INLINE Vec<T> shape_information(Vec<T> x) {
+  return rational<ShapeInformationFit>(1 / (1 + x));
+}
+
 // log y! - y log y + y for y >= 1: what a count adds to a deviance.
 template <class T>
 FL_INLINE Vec<T> count_term(Vec<T> y, Vec<T> log_y) {
@@ -82,6 +88,15 @@ FL_INLINE Vec<T> digamma(Vec<T> signed_x) {
   const Vec<T> turn = x - rint(x);
   const Vec<T> cotangent = plain_sin(kPi * (0.5 - abs(turn))) / plain_sin(kPi * turn);
   return select(signed_x < 0, result + 1 / x + kPi * cotangent, result);
+}
+
+template <class T>
+FL_INLINE Vec<T> trigamma(Vec<T> signed_x) {
+  const Vec<T> x = select(signed_x < 0, 1 - signed_x, signed_x), inverse = 1 / x;
+  const Vec<T> result = inverse * fma(shape_information(x), inverse, 1);
+  if (!any(signed_x < 0)) return result;
+  const Vec<T> cosecant = kPi / plain_sin(kPi * (signed_x - rint(signed_x)));
+  return select(signed_x < 0, cosecant * cosecant - result, result);
 }
 
 }  // namespace fusedloss

@@ -28,7 +28,7 @@ def option(default: Any, check: Callable[[str, Any], Any]) -> Any:
 def _kernel_for(spec: Spec, title: str) -> Kernel:
     """Fails unless the spec agrees with the kernel's signature."""
     names = [output.name for output in spec.outputs]
-    kernel = Kernel(spec.kernel, title, names, spec.options, spec.in_double)
+    kernel = Kernel(spec.kernel, title, names, spec.options, spec.in_double, spec.layer_outputs)
     support = Interval(*kernel.support)
     if (support, kernel.class_target) != (spec.target.support, spec.target.classifies):
         raise TypeError(
@@ -199,6 +199,46 @@ class Loss(PicklesByPublicName):
         """
         return self._kernel.grad_and_hess(outputs, target, sample_weight, out)
 
+    def hvp(
+        self,
+        outputs: Outputs,
+        target: ArrayLike,
+        vector: Outputs,
+        *,
+        sample_weight: ArrayLike | None = None,
+        reduction: Reduction = "mean",
+        normalizer: float | None = None,
+    ) -> Any:
+        """The exact Hessian of the value, times a vector.
+
+        Parameters
+        ----------
+        outputs, target, sample_weight, reduction, normalizer
+            As in a call of the loss. With `reduction="none"`, the Hessian is that of the sum.
+        vector : array_like or tuple of array_like
+            In the structure and shapes of `outputs`. A member that is None counts as zeros.
+
+        Returns
+        -------
+        ndarray or tuple of ndarray
+            In the structure, shapes and dtypes of the gradient.
+
+        Raises
+        ------
+        NotImplementedError
+            For the mixture, and for a loss whose gradient is not its value's.
+
+        Examples
+        --------
+        >>> import fusedloss as fl
+        >>> fl.PoissonNLL().hvp([0.0, 1.0], [3, 0], [1.0, 2.0], reduction="sum").round(4).tolist()
+        [1.0, 5.4366]
+        """
+        from fusedloss._core.hessians import hessian_product  # which builds on this class
+
+        options = {"sample_weight": sample_weight, "normalizer": normalizer}
+        return hessian_product(self, outputs, target, vector, reduction=reduction, **options)
+
     @property
     def output_names(self) -> tuple[str, ...]:
         """What the model predicts, in order, as a tuple of names.
@@ -297,7 +337,7 @@ class Loss(PicklesByPublicName):
         Raises
         ------
         NotImplementedError
-            For a mixture and for `LinearCrossEntropy`.
+            For a mixture and for a loss with a linear layer.
 
         Examples
         --------
@@ -331,3 +371,15 @@ class Loss(PicklesByPublicName):
         # The `__init__` of a subclass that is no dataclass need not take the options.
         owner: Any = next(cls for cls in type(self).__mro__ if "__dataclass_fields__" in vars(cls))
         owner.__init__(self, **options)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Declared(Loss):
+    """Computes what any loss with this spec does."""
+
+    declaration: Spec
+
+    _title = "this loss"
+
+    def _declare(self) -> Spec:
+        return self.declaration

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from fusedloss._core.arrays import Array
+from fusedloss._programs.program import Program
 
 # The function from a distribution's parameter to the output that predicts it.
 Link: TypeAlias = Literal["identity", "log", "logit", "log_softmax", "inverse_softplus"]
@@ -50,16 +51,6 @@ BINARY = Target("binary", Interval(0, 1))
 CLASS = Target("class", NON_NEGATIVE.support)
 
 
-class Program(NamedTuple):
-    """A formula's register program. Registers hold the inputs, the constants, then temporaries."""
-
-    instructions: list[list[int]]  # operation, result and three arguments
-    constants: list[float]
-    results: list[int]  # the registers of the value and of each gradient
-    value_length: int  # the value needs only this many instructions
-    register_count: int
-
-
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Spec:
     """All that is known about a loss without calling it.
@@ -77,6 +68,16 @@ class Spec:
     likelihood: bool = True  # the value is minus a normalised log density
     smooth: bool = True  # the gradient is continuous
     exact_gradient: bool = True  # the gradient is that of the value
+    has_hessian: bool = True  # `hvp` exists, if the gradient is exact
+    least_squares: bool = False  # it is a Gaussian's whose variance is unknown, and left out
+    layer_outputs: int = 0  # of the kernel, if a linear layer feeds it; 1 for all the logits
     in_double: bool = False  # it computes in float64, whatever the arrays hold
     # The loss's own options for a table: a row of outputs a sample, and classes counted from 0.
     table_options: Mapping[str, Any] = field(default_factory=dict)
+
+    def after_layer(self) -> "Spec":
+        """That of this loss after a linear layer."""
+        has_classes = self.target.kind == "class"
+        names = ("hidden", "weight", "bias") if has_classes else ("X", "weight", "bias", "offset")
+        outputs = tuple(map(Output, names))
+        return replace(self, outputs=outputs, layer_outputs=len(self.outputs), table_options={})

@@ -1,5 +1,6 @@
 """Finds the constant outputs that fit a sample best."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -75,7 +76,7 @@ class Sample(NamedTuple):
 
 
 class Point(NamedTuple):
-    """Constant outputs, with the mean loss there and its gradient."""
+    """Where a search stands, with the mean loss there and its gradient."""
 
     x: Array
     value: float  # inf unless it and the gradient are both finite
@@ -117,15 +118,22 @@ class MeanLoss(NamedTuple):
         return [p for p, size in enumerate(sizes) if abs(point.grad[p]) > 1e-7 * size]
 
 
-def _wolfe_step(mean_loss: MeanLoss, start: Point, direction: Array) -> Point | None:
-    """A point that meets the weak Wolfe conditions, by doubling and then bisection."""
-    slope = start.grad @ direction
+def wolfe_step(
+    at: Callable[[Array], Point], start: Point, direction: Array, *, noise: float = -np.inf
+) -> Point | None:
+    """A point that meets the weak Wolfe conditions, by doubling and then bisection.
+
+    Where the value has risen by no more than `noise`, a slope that has fallen is proof enough.
+    """
+    slope = np.vdot(start.grad, direction)
     low, high, step = 0.0, np.inf, 1.0
     for _ in range(200):
-        point = mean_loss.at(start.x + step * direction)
-        if not point.value <= start.value + 1e-4 * step * slope:
+        point = at(start.x + step * direction)
+        new_slope = np.vdot(point.grad, direction)
+        is_level = point.value <= start.value + noise and new_slope <= -0.9 * slope
+        if not (is_level or point.value <= start.value + 1e-4 * step * slope):
             high = step
-        elif point.grad @ direction < 0.9 * slope:
+        elif new_slope < 0.9 * slope:
             low = step
         else:
             return point
@@ -142,7 +150,7 @@ def _bfgs(mean_loss: MeanLoss, point: Point) -> Point:
         direction = -inverse @ point.grad
         if not -point.grad @ direction > 1e-22 * abs(point.value):
             break
-        new = _wolfe_step(mean_loss, point, direction)
+        new = wolfe_step(mean_loss.at, point, direction)
         if new is None:
             break
         if new.value >= point.value:

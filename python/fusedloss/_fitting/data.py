@@ -14,13 +14,23 @@ def in_working_range(weights: Array) -> Array:
 
 
 class Data(NamedTuple):
-    """Checked rows, each with a positive weight."""
+    """Checked rows."""
 
-    X: Any  # dense or CSR
+    X: Any  # dense, CSR or a Dask array
     y: Array
     weights: Array | None
     offset: Array | None  # added to the first output
 
-    def rows(self, index: Array) -> "Data":
+    def rows(self, index: Array | slice) -> "Data":
         """The rows at these positions."""
         return Data(*(None if part is None else part[index] for part in self))  # type: ignore[arg-type]
+
+
+def weights_of(data: Data) -> Array:
+    return np.ones(len(data.y)) if data.weights is None else data.weights
+
+
+def counted(piece: Data) -> Data:
+    """Without the masked rows, which may hold anything."""
+    is_whole = piece.weights is None or piece.weights.all()
+    return piece if is_whole else piece.rows(np.flatnonzero(weights_of(piece)))

@@ -27,6 +27,7 @@ def line_search(
     tolerance: float,
     first_tolerance: float = 0.0,
     goal: float = 0.0,
+    longest: float = np.inf,
     most_trials: int = 200,
 ) -> Array:
     """For each group, the step at which its summed gradient has fallen to `goal` times `slopes`.
@@ -34,10 +35,12 @@ def line_search(
     `groups` numbers each sample's group, and `slopes` holds the sums before any step. The steps in
     `first` lead downhill, and are tried first. One is kept if it comes within `first_tolerance` of
     the goal, and any other within `tolerance`. At a kink the gradient jumps over the goal, so the
-    search also ends once it knows the step to that relative precision.
+    search also ends once it knows the step to that relative precision. No step is longer than
+    `longest`, which matters where the loss falls without end.
     """
     count = len(first)
-    low, high, multiple = np.zeros(count), np.full(count, np.inf), np.ones(count)
+    most = longest / np.abs(first).clip(1e-300 * min(longest, 1e300))
+    low, high, multiple = np.zeros(count), np.full(count, np.inf), np.minimum(most, 1)
     high_is_valid = np.zeros(count, bool)
     found = np.zeros(count)
     is_open = (slopes != 0) & (first != 0)
@@ -51,7 +54,7 @@ def line_search(
         low, high = np.where(is_short, multiple, low), np.where(is_short, high, multiple)
         high_is_valid = np.where(is_short, high_is_valid, is_valid)
 
-        has_arrived = np.abs(excess) <= allowed
+        has_arrived = (np.abs(excess) <= allowed) | (low >= most)
         is_pinned = low >= (1 - precision) * high
         best = np.where(has_arrived, multiple, np.where(is_pinned & high_is_valid, high, low))
         found = np.where(is_open, best, found)
@@ -60,7 +63,8 @@ def line_search(
             break
 
         allowed = tolerance
-        multiple = np.where(high == np.inf, 2 * low, np.where(low, (low + high) / 2, high / 4))
+        between = np.where(low, (low + high) / 2, high / 4)
+        multiple = np.where(high == np.inf, np.minimum(2 * low, most), between)
         if count > 1 and 2 * np.count_nonzero(wanted := is_open[groups]) < len(groups):
             rows = np.flatnonzero(wanted)
             state, groups = state.rows(rows), groups[rows]
@@ -68,7 +72,13 @@ def line_search(
 
 
 def best_shift(
-    state: State, column: int, *, first: float, tolerance: float, goal: float = 0.0
+    state: State,
+    column: int,
+    *,
+    first: float,
+    tolerance: float,
+    goal: float = 0.0,
+    longest: float = np.inf,
 ) -> float:
     """The constant to add to one output for the least loss. `first` is a guess at its size."""
     groups = np.zeros(len(state.y), np.intp)
@@ -81,5 +91,6 @@ def best_shift(
         first=-np.sign(slopes) * first,
         tolerance=tolerance,
         goal=goal,
+        longest=longest,
     )
     return float(steps[0]) if np.isfinite(steps[0]) else 0.0

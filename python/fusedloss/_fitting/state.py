@@ -11,39 +11,52 @@ from fusedloss._core.arrays import Array
 from fusedloss._core.loss import Loss
 
 
-class Transform(NamedTuple):
-    """Maps all the real numbers onto the values that an output may take."""
-
+class _Map(NamedTuple):
     to_output: Callable[[Array], Any]
     from_output: Callable[[Array], Any]
     slope: Callable[[Array], Any]  # of `to_output`
 
 
-# Pickles hold these names. None is an output that moves on its own scale.
-TransformName: TypeAlias = Literal["log", "logit", "log_softplus"] | None
-TRANSFORMS: dict[TransformName, Transform] = {
-    "log": Transform(to_output=np.exp, from_output=np.log, slope=np.exp),
-    "logit": Transform(
+_MAPS = {
+    "log": _Map(to_output=np.exp, from_output=np.log, slope=np.exp),
+    "logit": _Map(
         to_output=lambda x: np.exp(-np.logaddexp(0, -x)),
         from_output=lambda p: np.log(p) - np.log1p(-p),
         slope=lambda x: np.exp(-np.logaddexp(0, -x) - np.logaddexp(0, x)),
     ),
-    "log_softplus": Transform(
+    "log_softplus": _Map(
         to_output=lambda x: np.exp(x) + np.log(-np.expm1(-np.exp(x))),
         from_output=lambda output: np.log(np.logaddexp(0, output)),
         slope=lambda x: np.exp(x) / -np.expm1(-np.exp(x)),
     ),
 }
 
+# A rising map from all the real numbers onto the values that an output may take, as plain data for
+# pickles: (name, edge, width) is edge + width * map(x), with -x for x if the width is negative.
+# None is an output that moves on its own scale.
+Transform: TypeAlias = tuple[Literal["log", "logit", "log_softplus"], float, float] | None
 
-def to_outputs(table: Array, transforms: tuple[TransformName, ...]) -> Array:
+
+def from_outputs(row: Array, transforms: tuple[Transform, ...]) -> Array:
+    """The inverse of `to_outputs`, for one row."""
+    moved = row.copy()
+    for column, transform in enumerate(transforms):
+        if transform:
+            name, edge, width = transform
+            moved[column] = np.sign(width) * _MAPS[name].from_output((row[column] - edge) / width)
+    return moved
+
+
+def to_outputs(table: Array, transforms: tuple[Transform, ...]) -> Array:
     """The loss's outputs, for a table with a column for each."""
     if not any(transforms):
         return table
     outputs = table.copy("K")
-    for column, name in enumerate(transforms):
-        if name:
-            outputs[:, column] = TRANSFORMS[name].to_output(table[:, column])
+    for column, transform in enumerate(transforms):
+        if transform:
+            name, edge, width = transform
+            x = np.sign(width) * table[:, column]
+            outputs[:, column] = edge + width * _MAPS[name].to_output(x)
     return outputs
 
 
@@ -51,7 +64,7 @@ class State(NamedTuple):
     """Where a fit stands. Gradients and steps are those of `table`, and not of the outputs."""
 
     loss: Loss
-    transforms: tuple[TransformName, ...]
+    transforms: tuple[Transform, ...]
     table: Array  # (samples, outputs), in Fortran order
     y: Array
     weights: Array | None
@@ -69,15 +82,26 @@ class State(NamedTuple):
         """With their weights."""
         outputs = to_outputs(self.table, self.transforms)
         grad, hess = self.loss.grad_and_hess(outputs, self.y, sample_weight=self.weights)
-        for column, name in enumerate(self.transforms):
-            if name:
-                slope = TRANSFORMS[name].slope(self.table[:, column])
+        for column, transform in enumerate(self.transforms):
+            if transform:
+                slope = self._slope(column)
                 grad[:, column] *= slope
                 hess[:, column] *= slope * slope
         return grad, hess
 
     def grad(self, column: int) -> Array:
-        return self.grad_and_hess()[0][:, column]
+        """With its weights. It is NaN where the loss is, though a formula's may be finite there."""
+        outputs = to_outputs(self.table, self.transforms)
+        losses, grads = self.loss.value_and_grad(
+            outputs, self.y, sample_weight=self.weights, reduction="none"
+        )
+        return np.asarray(grads[:, column] * self._slope(column) + 0 * np.ravel(losses))
+
+    def _slope(self, column: int) -> Any:
+        if not (transform := self.transforms[column]):
+            return 1.0
+        name, _, width = transform
+        return abs(width) * _MAPS[name].slope(np.sign(width) * self.table[:, column])
 
     def mean(self, weighted: Array) -> Any:
         """Over the samples, of numbers that already carry their weights."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,14 +11,14 @@ from fusedloss._core.arrays import Array, as_array
 from fusedloss._core.loss import Loss
 from fusedloss._core.spec import Output
 from fusedloss._fitting.constants import Sample
+from fusedloss._fitting.curvature import measured_curvature
 from fusedloss._fitting.data import Data
-from fusedloss._fitting.state import TRANSFORMS, State, TransformName, to_outputs
-from fusedloss._fitting.units import constant_outputs
+from fusedloss._fitting.outputs import constant_outputs
+from fusedloss._fitting.state import State, Transform, from_outputs, to_outputs
 from fusedloss.boosting import _probing as probing
-from fusedloss.boosting._curvature import measured_curvature
 from fusedloss.boosting._start import settled
 
-_LONGEST_STEP = 10.0  # on a log or logit scale
+LONGEST_STEP = 10.0  # on a log or logit scale
 # A shape's information fades as it grows, and its Newton steps would then run far onto a plateau.
 _LONGEST_SHAPE_STEP = 1.0
 
@@ -28,7 +28,7 @@ def outputs_from(
     *,
     start: Array,
     scale: Array,
-    transforms: tuple[TransformName, ...],
+    transforms: tuple[Transform, ...],
 ) -> Array:
     """The outputs for a booster's predictions, in their shape."""
     raw = as_array(raw_predictions, "raw_predictions")
@@ -46,7 +46,7 @@ class Coordinates(NamedTuple):
 
     start: Array
     scale: Array  # 1 on a log or logit scale, and else the size of a residual
-    transforms: tuple[TransformName, ...]
+    transforms: tuple[Transform, ...]
     is_measured: Array  # the curvature is, since the loss's own is no guide to a step
     longest_step: Array  # of a leaf; inf where the curvature needs no such bound
     row_count: Array  # what a row counts, on average, for `min_child_weight` and `reg_lambda`
@@ -54,15 +54,14 @@ class Coordinates(NamedTuple):
     dispersion: float  # the loss's own unit: near 1 for a likelihood, twice the variance for MSE
 
     @classmethod
+    @np.errstate(all="ignore")  # a size that leaves the range is replaced
     def of(cls, loss: Loss, data: Data) -> Coordinates:
         start = loss.initial_outputs(data.y, data.weights)
         declared = loss.spec.outputs
         if loss.spec.target.kind == "class":  # its one output has a column for each class
             declared *= len(start)
         transforms, has_units = _scales_of(loss, data, declared=declared, start=start)
-        for column, name in enumerate(transforms):
-            if name:
-                start[column] = TRANSFORMS[name].from_output(start[column])
+        start = from_outputs(start, transforms)
 
         def state_at(start: Array) -> State:
             table = constant_outputs(start, len(data.y), data.offset)
@@ -80,11 +79,12 @@ class Coordinates(NamedTuple):
             p: probing.typical_distance(state, p) for p in np.where(is_measured)[0].tolist()
         }
         curvature, mean_square = _sizes(state, distances)
-        scale = np.where(has_units, np.sqrt(mean_square) / curvature, 1)
+        unit: Any = loss.spec.options.get("temperature", 1.0)  # of an output with no units
+        scale = np.where(has_units, np.sqrt(mean_square) / curvature, unit)
         if has_units[0] and not loss.spec.smooth:  # the curvature is mostly that of tied targets
             scale[0] = distances[0]
-        counts = np.where(has_units, 1, _row_counts(state, curvature**2 / mean_square))
-        longest_step = np.where(has_units | is_measured, np.inf, _LONGEST_STEP)
+        counts = np.where(has_units, 1, _row_counts(state, (unit * curvature) ** 2 / mean_square))
+        longest_step = np.where(has_units | is_measured, np.inf, LONGEST_STEP * unit)
         for column, output in enumerate(declared):
             # A formula most likely lists a location, a spread and then its shapes.
             if output.role == "shape" or (not output.role and column > 1 and not has_units[column]):
@@ -122,16 +122,16 @@ class Coordinates(NamedTuple):
         return np.asarray(np.maximum(own, np.abs(grad) / self.longest_step[column]))
 
 
-def _declared_transform(output: Output) -> TransformName:
+def _declared_transform(output: Output) -> Transform:
     """Trees that add up logarithms cannot make a spread negative, and need no units for it."""
     if output.role != "spread" or output.link == "log":
         return None
-    return "log" if output.link == "identity" else "log_softplus"
+    return ("log" if output.link == "identity" else "log_softplus", 0.0, 1.0)
 
 
 def _scales_of(
     loss: Loss, data: Data, *, declared: tuple[Output, ...], start: Array
-) -> tuple[tuple[TransformName, ...], Array]:
+) -> tuple[tuple[Transform, ...], Array]:
     """Each output's transform, and whether it still has units after that."""
     if all(output.link for output in declared):
         transforms = [_declared_transform(output) for output in declared]
@@ -141,9 +141,9 @@ def _scales_of(
         columns = range(len(start))
         transforms = [probing.transform_for(loss, few, start=start, column=p) for p in columns]
         has_units = probing.has_units(loss, few)
-    if data.offset is not None:
+    if data.offset is not None and data.offset.any():
         transforms[0] = None  # an offset is in the output's own units
-    return tuple(transforms), np.array(has_units) & [name is None for name in transforms]
+    return tuple(transforms), np.array(has_units) & [x is None for x in transforms]
 
 
 def _sizes(state: State, distances: dict[int, float]) -> tuple[Array, Array]:

@@ -10,6 +10,7 @@ from fusedloss.boosting._coordinates import Coordinates
 _LEAST_CAP = 20  # nats
 _SHAPE_PRIOR = 1.0  # the precision of a shape's shift, on its log scale
 _SWEEPS = 8
+_LONGEST_SHIFT = 12.0  # on a log scale; targets that are all equal would take it without end
 
 
 class HeldOut:
@@ -29,6 +30,7 @@ class HeldOut:
         # A spread could always widen to suit one row. So a row is an outlier, and counts no more,
         # once it outweighs all the others: their excess over the median is half a nat each.
         nat = coordinates.dispersion if coordinates.is_measured[-1] else 1
+        self._cap_of_nan = nat * _LEAST_CAP
         self._cap = nat * max(_LEAST_CAP, len(state.y) / 2)
         self._weights = state.weights  # with 0 for each outlier
         if self._has_spread:
@@ -37,13 +39,15 @@ class HeldOut:
     def loss(self) -> float:
         """Moves the shift one Newton step, which keeps up with a round of trees."""
         if not self._has_spread:
-            return self.state.mean_loss()
+            loss = self.state.mean_loss()  # NaN if a formula has left its domain on some row
+            return loss if np.isfinite(loss) else self._capped_loss(self.state)
         shifted = self.state._replace(weights=self._weights).moved(1, self.shift)
         grad, hess = (shifted.mean(x[:, 1]) for x in shifted.grad_and_hess())
         if self._is_measured[1]:  # a squared gradient
             hess /= self._dispersion
         if abs(grad) > 1e-4 * self._dispersion and np.isfinite(grad):  # else it may be a plateau
-            step = -grad / max(hess, abs(grad))
+            wanted = self.shift - grad / np.fmax(hess, abs(grad))
+            step = min(max(wanted, -_LONGEST_SHIFT), _LONGEST_SHIFT) - self.shift
             shifted.table[:, 1] += step
             self.shift += step
         return self._capped_loss(shifted)
@@ -58,7 +62,7 @@ class HeldOut:
         state = state._replace(weights=self._weights)
         for column in [*self._shapes, 1] * (_SWEEPS if self._shapes else 1):
             if column == 1:
-                step = best_shift(state, 1, first=0.01, tolerance=0.01)
+                step = best_shift(state, 1, first=0.01, tolerance=0.01, longest=_LONGEST_SHIFT / 4)
             else:
                 step = self._shape_step(state, column, shifts[column])
             state = state.moved(column, step)
@@ -76,8 +80,12 @@ class HeldOut:
         """Also notes which rows are outliers."""
         losses, weights = state.losses(), self.state.weights
         self._weights = weights
+        if not np.isfinite(losses).any():
+            return np.inf
         if not losses.max() - losses.min() < self._cap:
-            limit = np.nanmedian(losses) + self._cap
+            middle = np.median(losses[np.isfinite(losses)])
+            limit = middle + self._cap
             self._weights = (losses < limit) * (1.0 if weights is None else weights)
+            losses = np.where(np.isnan(losses), middle + self._cap_of_nan, losses)
             losses = np.fmin(losses, limit)
         return float(self.state.mean(losses if weights is None else losses * weights))

@@ -7,6 +7,7 @@ import numpy as np
 from fusedloss._core.arrays import Array
 from fusedloss._fitting.search import line_search, summed_by
 from fusedloss._fitting.state import State
+from fusedloss.boosting._coordinates import LONGEST_STEP
 from fusedloss.boosting._forest import Tree
 
 # Shares of a leaf's summed gradient that may remain. Counts of signs never tie with them.
@@ -36,7 +37,15 @@ def searched_values(
     def values_for(group_of_leaf: Array) -> Array:
         count, groups = group_of_leaf.max() + 1, group_of_leaf[tree.train_leaves]
         slopes = summed_by(groups, at_start, count)
-        search = partial(line_search, state, column, groups=groups, slopes=slopes, most_trials=40)
+        search = partial(
+            line_search,
+            state,
+            column,
+            groups=groups,
+            slopes=slopes,
+            longest=longest,
+            most_trials=40,
+        )
         if at_kinks:
             balance = slopes / np.bincount(groups, np.abs(at_start), count).clip(1e-300)
             steps = search(first=-balance * scale, tolerance=_AFTER_KINKS)
@@ -50,7 +59,7 @@ def searched_values(
         searched = tree.rate * np.clip(shrinkage * steps / scale, -tree.longest, tree.longest)
         return np.where(steps == newton * scale, own, searched)
 
-    at_start = state.grad(column)
+    at_start, longest = state.grad(column), LONGEST_STEP if scale == 1 else np.inf
     if not is_monotone:
         return values_for(np.arange(len(tree.values)))
     # Any values in the same order as the booster's meet its constraints. So neighbours in that

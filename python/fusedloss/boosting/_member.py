@@ -3,10 +3,10 @@
 import numpy as np
 
 from fusedloss._core.arrays import Array
+from fusedloss._fitting.curvature import class_factor, has_kinks
 from fusedloss._fitting.state import State
 from fusedloss.boosting import _targets as targets
 from fusedloss.boosting._coordinates import Coordinates
-from fusedloss.boosting._curvature import class_factor, has_kinks
 from fusedloss.boosting._forest import Trainer
 from fusedloss.boosting._leaves import searched_values
 

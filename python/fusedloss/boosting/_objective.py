@@ -12,14 +12,17 @@ from fusedloss._core.calls import for_table
 from fusedloss._core.loss import Loss
 from fusedloss._core.pickling import PicklesByPublicName
 from fusedloss._fitting.constants import weights_for
-from fusedloss._fitting.data import Data, in_working_range
+from fusedloss._fitting.curvature import class_factor
+from fusedloss._fitting.data import Data, counted, in_working_range
+from fusedloss._fitting.outputs import check_fittable
 from fusedloss._fitting.search import best_shift
-from fusedloss._fitting.state import State, TransformName
-from fusedloss._fitting.units import check_fittable
+from fusedloss._fitting.state import State, Transform
 from fusedloss.boosting._coordinates import Coordinates
-from fusedloss.boosting._curvature import class_factor
 from fusedloss.boosting._datasets import Known, Offset, is_xgboost, offset_of
 
+# A tree is asked for this multiple of a level's error, which it shrinks by the learning rate. Up to
+# a rate of 1, the error then at least halves.
+_HASTE = 1.5
 _BLOCK = 1 << 16  # outputs at a time, so that the steps around the kernel stay in cache
 
 
@@ -54,8 +57,8 @@ class Objective(PicklesByPublicName):
     start, scale : ndarray of shape (n_outputs,)
         Each output is `start + scale * raw`, unless it has a transform.
     transforms : tuple
-        For each output, None or the scale on which that sum lies: `"log"`, `"logit"`, or
-        `"log_softplus"` for the logarithm of the output's softplus.
+        For each output, None or `(name, edge, width)`. That sum is then the `"log"`, the `"logit"`
+        or the `"log_softplus"` of `(output - edge) / width`, negated if the width is negative.
 
     Examples
     --------
@@ -83,9 +86,7 @@ class Objective(PicklesByPublicName):
             self.sample_weight = in_working_range(weights_for(y.shape, sample_weight)).copy()
         loss.initial_outputs(y, sample_weight)  # checks both, and names a bad row by its place
         data = Data(X=None, y=y, weights=self._masked(y, self.sample_weight), offset=None)
-        if data.weights is not None:
-            data = data.rows(np.flatnonzero(data.weights))
-        self._coordinates = Coordinates.of(for_table(loss), data)
+        self._coordinates = Coordinates.of(for_table(loss), counted(data))
         self.damps_classes = loss.spec.target.kind == "class"
         self.targets: list[tuple[Array, Array]] = []
         self.remember(y)
@@ -138,7 +139,7 @@ class Objective(PicklesByPublicName):
         return self._coordinates.scale
 
     @property
-    def transforms(self) -> tuple[TransformName, ...]:
+    def transforms(self) -> tuple[Transform, ...]:
         """What keeps each output where the loss is defined, if it needs that.
 
         Examples
@@ -146,7 +147,7 @@ class Objective(PicklesByPublicName):
         >>> import fusedloss as fl
         >>> from fusedloss.boosting import Objective
         >>> Objective(fl.HeteroscedasticNLL(spread="std"), [1.0, 5.0]).transforms
-        (None, 'log')
+        (None, ('log', 0.0, 1.0))
         """
         return self._coordinates.transforms
 
@@ -229,9 +230,13 @@ class Objective(PicklesByPublicName):
         >>> Objective(fl.HeteroscedasticNLL(), [1.0, 5.0]).xgboost_params["num_target"]
         2
         """
+        import xgboost
+
+        # From 3.1 on it keeps a score for each output, and cannot continue from a single one.
+        has_several = tuple(map(int, xgboost.__version__.split(".")[:2])) >= (3, 1)
         return {
             "num_target": len(self.start),
-            "base_score": 0.0,
+            "base_score": str([0.0] * len(self.start)) if has_several else 0.0,
             "disable_default_eval_metric": True,
         }
 
@@ -322,35 +327,38 @@ class Objective(PicklesByPublicName):
         grad, hess = np.empty_like(table, np.float32), np.empty_like(table, np.float32)
         coordinates, size = self._coordinates, max(1, _BLOCK // table.shape[1])
         factor = coordinates.scale / coordinates.divisor
-        level = self._level(self._state(table, y, weights, offset)) if offset else 0
+        levels = np.zeros(len(self.start))
+        if offset and self.loss.spec.target.kind != "class":
+            levels = self._levels(self._state(table, y, weights, offset))
         for first in range(0, len(y), size):
             rows = slice(first, first + size)
             state = self._state(table, y, weights, offset, rows=rows)
-            if level:
-                state.table[:, 0] += level
+            if levels.any():
+                state.table[:] += levels
             g, own = state.grad_and_hess()
             if self.damps_classes:
                 own *= class_factor(len(self.start), is_xgboost=is_xgboost(data))
             for p, scale in enumerate(coordinates.scale):
                 h = coordinates.curvature(state, p, grad=g[:, p], own=own[:, p])
-                if level and p == 0:
-                    g[:, 0] -= level * h
+                if levels[p]:
+                    g[:, p] -= _HASTE * levels[p] * h
                 np.multiply(g[:, p], factor[p], out=grad[rows, p], casting="same_kind")
                 np.multiply(h, factor[p] * scale, out=hess[rows, p], casting="same_kind")
         return grad.reshape(raw.shape), hess.reshape(raw.shape)
 
-    def _level(self, state: State) -> float:
-        """How far the first output is from its best level, if that is far.
+    def _levels(self, state: State) -> Array:
+        """How far the location and the spread are from their best levels, if that is far.
 
         The start knows nothing of the offset. Newton steps from above take a log scale down by 1 at
         most, so each tree is asked for the whole distance, and for the Newton step from there.
         """
-        if self.loss.spec.target.kind == "class":
-            return 0
-        grad = state.grad(0)
-        if abs(grad.sum()) < 0.5 * np.abs(grad).sum():
-            return 0
-        return best_shift(state, 0, first=self.scale[0], tolerance=1e-6)
+        levels = np.zeros(len(self.start))
+        for p, scale in enumerate(self.scale[:2]):
+            grad = state.grad(p)
+            if abs(grad.sum()) > 0.5 * np.abs(grad).sum():
+                levels[p] = best_shift(state, p, first=scale, tolerance=1e-6, longest=1e3 * scale)
+                state = state.moved(p, levels[p])
+        return levels
 
     def _mean_loss(self, raw: Array, data: Any) -> float:
         y, weights, offset = self._read(data, trains=False)
@@ -364,6 +372,11 @@ class Objective(PicklesByPublicName):
         return np.where(y == ignored, 0.0, 1.0 if weights is None else weights)
 
     def _read(self, data: Any, *, trains: bool) -> tuple[Array, Array | None, Offset | None]:
+        if not hasattr(data, "get_label"):
+            raise TypeError(
+                "an Objective is for the boosters' train and cv; for their scikit-learn wrappers, "
+                "use fusedloss.sklearn.BoostedModel"
+            )
         y, weights = Known(self.targets, self.sample_weight).read(data, trains=trains)
         offset = offset_of(data, len(y))
         for p in np.flatnonzero(offset.values.any(0)).tolist() if offset else ():

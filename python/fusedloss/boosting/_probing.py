@@ -5,26 +5,40 @@ import numpy as np
 from fusedloss._core.arrays import Array
 from fusedloss._core.loss import Loss
 from fusedloss._fitting.constants import Sample
+from fusedloss._fitting.outputs import constant_outputs
 from fusedloss._fitting.plateau import edge_of_plateau
 from fusedloss._fitting.search import line_search
-from fusedloss._fitting.state import State, TransformName
-from fusedloss._fitting.units import constant_outputs
+from fusedloss._fitting.state import State, Transform
 
 ROWS = 256  # that a probe reads
+_EDGES = (-1.0, 0.0, 1.0, 2.0)  # of the usual domains
 _SHRUNK = 2.0**-10  # a target stays in the usual supports when it shrinks
 
 
-def transform_for(loss: Loss, sample: Sample, *, start: Array, column: int) -> TransformName:
-    """The transform that keeps an output where the formula is defined."""
+def transform_for(loss: Loss, sample: Sample, *, start: Array, column: int) -> Transform:
+    """The transform that keeps an output between the edges of its domain."""
+    origin = float(start[column])
 
-    def is_undefined_at(*positions: float) -> bool:
-        trials = np.tile(start, (len(positions), 1))
-        trials[:, column] = positions
-        return any(np.isnan(loss(trial, sample.y)) for trial in trials)
+    def loss_at(position: float) -> float:
+        trial = start.copy()
+        trial[column] = position
+        return float(loss(trial, sample.y, sample_weight=sample.weights))
 
-    if start[column] <= 0 or not is_undefined_at(0, -1e-6 * start[column]):
-        return None
-    return "logit" if start[column] < 1 and is_undefined_at(1 + 1e-6) else "log"
+    def is_edge(edge: float) -> bool:
+        """Whether the loss ends there, or shoots up to where a clip or an epsilon stops it."""
+        at, hardly, near = (loss_at(edge + x * (origin - edge)) for x in (0, 1e-9, 0.01))
+        beyond = loss_at(edge - np.clip(origin - edge, -1, 1) / 2)  # short of the next edge
+        if not np.isfinite(at + loss_at(edge - 1e-9 * (origin - edge))):
+            return bool(np.isfinite(hardly))
+        return at - near > 0.2 * (near - loss_at(origin)) > 0 and not beyond > at + 1e-9 * abs(at)
+
+    low = next((x for x in _EDGES[::-1] if x < origin and is_edge(x)), None)
+    high = next((x for x in _EDGES if x > origin and is_edge(x)), None)
+    if low is None and high == 1 and origin > 0:
+        low = 0.0  # a probability, though a little less may still give a finite loss
+    if low is None:
+        return None if high is None else ("log", high, -1.0)
+    return ("log", low, 1.0) if high is None else ("logit", low, high - low)
 
 
 def typical_distance(state: State, column: int) -> float:
@@ -57,7 +71,9 @@ def has_units(loss: Loss, sample: Sample) -> list[bool]:
             start = loss.initial_outputs(y, sample.weights)
         except ValueError:  # the shrunken target has left the formula's support
             return [True] * len(loss.spec.outputs)
-        state = State(loss, (), constant_outputs(start, len(y), None), y, sample.weights)
+        state = State(
+            loss, (None,) * len(start), constant_outputs(start, len(y), None), y, sample.weights
+        )
         for column in range(1, len(start)):
             state.table[:, column] = edge_of_plateau(state, column, start[column])
         distances.append([typical_distance(state, column) for column in range(len(start))])

@@ -48,6 +48,7 @@ class Training:
         self.growing = [member for member in self.members if member not in self.shapes]
         self.kept = dict.fromkeys(self.members, 0)
 
+    @np.errstate(all="ignore")  # a fit that leaves the range is noticed by its results
     def run(self, *, patience: int) -> Fitted:
         shifts = np.zeros(len(self.coordinates.start))
         if self.valid is None:

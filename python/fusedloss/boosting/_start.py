@@ -20,7 +20,9 @@ def settled(state_at: Callable[[Array], State], best: Array, *, offset: Array | 
         for column in [*columns, *columns]:
             state = state_at(start)
             first = typical_distance(state, column)
-            start[column] += best_shift(state, column, first=first, tolerance=1e-9)
+            start[column] += best_shift(
+                state, column, first=first, tolerance=1e-9, longest=1e6 * first
+            )
     for column in columns[1:]:
         start[column] = edge_of_plateau(state_at(start), column, start[column])
     if not state_at(start).loss.spec.smooth:

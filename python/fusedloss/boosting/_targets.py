@@ -24,7 +24,8 @@ def for_classes(state: State, coordinates: Coordinates, *, factor: float) -> Tar
     """A column for each class. `factor` multiplies the curvature."""
     grad, hess = state.grad_and_hess()
     np.maximum(factor * hess, np.abs(grad) / coordinates.longest_step, out=hess)
-    return Targets(grad / coordinates.divisor, hess / coordinates.divisor, state.weights)
+    to_raw = coordinates.scale / coordinates.divisor
+    return Targets(grad * to_raw, hess * (to_raw * coordinates.scale), state.weights)
 
 
 def for_output(
@@ -64,8 +65,9 @@ def _evening(state: State, *, grad: Array, hess: Array, own: Array, at_kinks: bo
 
     Trees weighted by precision neglect the rows that have a wide spread, so the spread absorbs what
     the location should have learned. Equal weights chase the noise in those same rows. So each
-    precision goes half of the way to the mean. A kinked loss chases no noise, and its slopes go all
-    the way. The factors do not depend on the target, so the best location stays the same.
+    precision goes half of the way to the mean. A kinked loss's slope says nothing of an error's
+    size, so its slopes are made equal, and then go half of the way to the spread. The factors do not
+    depend on the target, so the best location stays the same.
     """
     weights = 1.0 if state.weights is None else state.weights
     if state.loss.spec.outputs[0].link is None:
@@ -74,7 +76,10 @@ def _evening(state: State, *, grad: Array, hess: Array, own: Array, at_kinks: bo
         sizes = np.sqrt(own / weights) if at_kinks else own / weights
     mean = state.mean(sizes * weights)
     to_the_mean = mean / np.maximum(sizes, 1e-30 * mean)
-    return np.asarray(to_the_mean if at_kinks else 0.5 + 0.5 * to_the_mean)
+    if at_kinks:
+        relative_spread = to_the_mean / state.mean(to_the_mean * weights)
+        return np.asarray(to_the_mean * (0.5 + 0.5 * relative_spread))
+    return np.asarray(0.5 + 0.5 * to_the_mean)
 
 
 def _as_predicted(state: State, sizes: Array) -> Array:

@@ -13,9 +13,9 @@ from fusedloss._core.loss import Loss
 from fusedloss._core.spec import REAL, Output, Spec
 from fusedloss._fitting.constants import Sample
 from fusedloss._fusedloss import MAX_OUTPUTS, Kernel
-from fusedloss.formula.differentiate import is_smooth
-from fusedloss.formula.graph import Nodes
-from fusedloss.formula.program import assemble
+from fusedloss._programs.differentiate import is_smooth
+from fusedloss._programs.graph import Nodes
+from fusedloss._programs.program import assemble
 from fusedloss.formula.source import source
 from fusedloss.formula.start import best_constant
 from fusedloss.formula.trace import trace

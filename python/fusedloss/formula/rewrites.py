@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
-from fusedloss.formula.graph import Term, op
+from fusedloss._programs.graph import Term, op
 
 Operand: TypeAlias = Term | float
 

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from fusedloss.formula.graph import LEAVES, Nodes, operands
-from fusedloss.formula.operations import OPERATIONS
+from fusedloss._programs.graph import LEAVES, Nodes, operands
+from fusedloss._programs.operations import OPERATIONS
 
 _MAX_DEPTH = 20  # Python's parser refuses 200 nested brackets
 _COMPARISONS = ("less", "less_equal", "equal", "not_equal")

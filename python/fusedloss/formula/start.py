@@ -10,6 +10,7 @@ from fusedloss._fitting.constants import MeanLoss, Sample, minimise
 
 _SEARCH_ROWS = 256  # the search for a start reads this many; the start is then judged on all
 _STARTS = 3  # one alone may lead to a saddle, as where a mixture's components start alike
+_MOST_PATTERNS = 4000
 _GROUP = 3  # every combination of guesses is tried for this many outputs at a time
 
 
@@ -39,13 +40,46 @@ def _ranked_starts(loss: Loss, sample: Sample) -> list[Array]:
     return [np.array(trial) for trial in ranked if values[trial] < np.inf]
 
 
+def _starts_that_use_every_output(loss: Loss, sample: Sample) -> list[Array]:
+    """The best fit of a few guesses at a time may switch a mixture's component off for good.
+
+    So here each output is a logit, a probability, a location or a spread, with the locations apart,
+    and a start counts only if the loss feels each of them.
+    """
+    count, std = len(loss.output_names), sample.std()
+    kinds = np.array([0, 0.5, np.nan, np.log(std), std])  # NaN stands for a location
+    if len(kinds) ** count <= _MOST_PATTERNS:
+        trials = np.array(list(itertools.product(kinds, repeat=count)))
+    else:
+        trials = np.random.default_rng(0).choice(kinds, (_MOST_PATTERNS, count))
+    is_location = np.isnan(trials)
+    levels = (is_location.cumsum(1) - 0.5) / is_location.sum(1, keepdims=True).clip(1)
+    trials[is_location] = sample.quantiles(levels[is_location])
+
+    def value(trial: Array) -> float:
+        return float(np.nan_to_num(loss(trial, sample.y, sample_weight=sample.weights), nan=np.inf))
+
+    def feels_all(trial: Array) -> bool:
+        steps = np.multiply.outer([-0.2, 0.2, -std / 5, std / 5], np.eye(count))
+        moved = np.array([[value(trial + step) for step in each] for each in steps])
+        changes = np.abs(moved - value(trial)).reshape(2, 2, count).max(1)
+        # Only a step that is moderate for an output tells anything.
+        return bool(((changes > 1e-4) & (changes < 1)).any(0).all())
+
+    ranked = sorted(trials, key=value)[: _MOST_PATTERNS // 8]
+    return list(itertools.islice(filter(feels_all, ranked), 3 * _STARTS))
+
+
 def best_constant(loss: Loss, sample: Sample) -> Array:
     """The constant outputs at a minimum of the loss over the whole sample."""
     few, on_all = sample.thinned(_SEARCH_ROWS), MeanLoss(loss, sample)
     with np.errstate(all="ignore"):  # guesses that overflow are dropped
         ranked = _ranked_starts(loss, few)
+        is_large = len(loss.output_names) > _GROUP
+        others = _starts_that_use_every_output(loss, few) if is_large else []
     usable = (start for start in ranked if on_all.at(start).value < np.inf)
     starts = list(itertools.islice(usable, _STARTS))
+    starts += [start for start in others if on_all.at(start).value < np.inf]
     if not starts:
         raise ValueError("found no constant outputs with a finite loss and gradient")
     # A fit to a few rows may be infinite on another, so the best start itself stays in the running.

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from fusedloss._core.arrays import Array
+from fusedloss._programs.graph import Graph, Nodes, Term, op, operands
+from fusedloss._programs.operations import OPERATIONS
 from fusedloss.formula.dtypes import BITWISE_NAMES, FLOAT_EXAMPLES, outcome
-from fusedloss.formula.graph import Graph, Nodes, Term, op, operands
-from fusedloss.formula.operations import OPERATIONS
 from fusedloss.formula.rewrites import REWRITES
 
 MAX_OPERATIONS = 2000

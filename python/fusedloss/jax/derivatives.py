@@ -1,4 +1,4 @@
-"""A loss and its first derivatives, as operations that JAX can transform in any order.
+"""A loss and its derivatives, as operations that JAX can transform in any order.
 
 Usually one kernel call gives the value and the gradient, and the tangent is their inner product in
 plain JAX, which JAX transposes for reverse mode. That fails where several values share a layer,
@@ -14,18 +14,10 @@ import jax
 
 from fusedloss.jax.call import Arrays, Call, ResultType
 from fusedloss.jax.callback import run_kernel
+from fusedloss.jax.hessians import ONLY_OUTPUTS, gradient_tangents
 from fusedloss.jax.hooks import Operation
 from fusedloss.jax.masks import live_samples
-from fusedloss.jax.tangents import inner_product, into_hidden, with_own_gradients
-
-_ONLY_OUTPUTS = (
-    "a fused loss is differentiable in its outputs only; apply jax.lax.stop_gradient to the "
-    "target, sample_weight and normalizer"
-)
-_ONLY_FIRST_ORDER = (
-    "a fused loss has no second derivative; if none is needed, apply jax.lax.stop_gradient to the "
-    "outputs before the inner derivative"
-)
+from fusedloss.jax.tangents import inner_product, into_hidden, jvp_where_given, with_own_gradients
 
 
 @dataclass(frozen=True)
@@ -45,11 +37,10 @@ class Evaluate(Operation):
 
     def jvp(self, arguments: Arrays, tangents: Arrays) -> tuple[list[Any], list[Any]]:
         if jax.tree.leaves(tangents._replace(members=())):
-            raise TypeError(_ONLY_FIRST_ORDER if self.call.wrt else _ONLY_OUTPUTS)
+            raise TypeError(ONLY_OUTPUTS)
         if self.call.wrt:
             _, along = Evaluate(replace(self.call, wrt=())).jvp(arguments, tangents)
-            second = _SecondOrder(tuple(self.result_types(arguments)[1:]))
-            return self(arguments), along + second(tangents)
+            return self(arguments), along + gradient_tangents(self.call, arguments, None, tangents)
         call = _along(self.call, tangents.members)
         if call.differentiates_layer and (call.reduction == "none" or not all(call.apart)):
             return self(arguments), _Pushforward(call)((arguments, tangents.members))
@@ -81,7 +72,7 @@ class _Pushforward(Operation):
 
     def jvp(self, arguments: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
         if jax.tree.leaves(tangents[0]):
-            return self(arguments), _SecondOrder(tuple(self.result_types(arguments)))(tangents)
+            return jvp_where_given(self.compute, arguments, tangents)
         along = _Pushforward(_along(self.call, tangents[1]))
         return self(arguments), along((arguments[0], tangents[1]))
 
@@ -106,9 +97,12 @@ class _Pullback(Operation):
         return _Pullback(_batched_with_gradients(self.call, length, is_mapped[0]))
 
     def jvp(self, arguments: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
+        (arrays, upstream), parts = arguments, []
         if jax.tree.leaves(tangents[0]):
-            return self(arguments), _SecondOrder(tuple(self.result_types(arguments)))(tangents)
-        return self(arguments), self((arguments[0], tangents[1]))
+            parts.append(gradient_tangents(self.call, arrays, upstream, tangents[0]))
+        if tangents[1] is not None:
+            parts.append(self((arrays, tangents[1])))
+        return self(arguments), [sum(terms[1:], terms[0]) for terms in zip(*parts, strict=True)]
 
     def transpose(self, arguments: Any, cotangents: list[Any]) -> Any:
         arrays, tangents = arguments[0], self.call.by_member(cotangents)
@@ -116,28 +110,6 @@ class _Pullback(Operation):
 
     def pruned(self, is_used: list[bool]) -> tuple[Operation, list[bool]]:
         return _Pullback(_only(self.call, is_used)), is_used
-
-
-@dataclass(frozen=True)
-class _SecondOrder(Operation):
-    """The tangent of a gradient. It raises only if it is needed: a program may stop or drop it."""
-
-    types: tuple[ResultType, ...]
-
-    def result_types(self, arguments: Any) -> list[ResultType]:
-        return list(self.types)
-
-    def batched(self, length: int, is_mapped: Any) -> Operation:
-        return _SecondOrder(tuple(x._replace(shape=(length, *x.shape)) for x in self.types))
-
-    def compute(self, arguments: Any) -> list[Any]:
-        raise TypeError(_ONLY_FIRST_ORDER)
-
-    def jvp(self, arguments: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
-        raise TypeError(_ONLY_FIRST_ORDER)
-
-    def transpose(self, arguments: Any, cotangents: list[Any]) -> Any:
-        raise TypeError(_ONLY_FIRST_ORDER)
 
 
 def _value_and_tangent(call: Call, arrays: Arrays, tangents: Sequence[Any]) -> tuple[Any, Any]:

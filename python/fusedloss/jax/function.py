@@ -59,9 +59,10 @@ def _without_wrapping(data: Any) -> Array:
 def wrap(loss: Loss, reduction: Reduction = "mean") -> Callable[..., jax.Array]:
     """Any fusedloss loss as a JAX function on the CPU, with that loss's rules.
 
-    It has first derivatives with respect to the outputs, in both modes. It works under `jit`,
-    `vmap`, `scan`, `checkpoint`, `shard_map` and `pmap`, and on sharded arrays. The items of a
-    `vmap` share one kernel call, and each mean has its own denominator.
+    It has derivatives with respect to the outputs, in both modes, and second ones if the loss has
+    `hvp`. It works under `jit`, `vmap`, `scan`, `checkpoint`, `shard_map` and `pmap`, and on
+    sharded arrays. The items of a `vmap` share one kernel call, and each mean has its own
+    denominator.
 
     Parameters
     ----------

@@ -4,10 +4,11 @@ Every cast and every axis is spelled out, so that strict dtype and rank promotio
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -67,11 +68,13 @@ def into_hidden(call: Call, arrays: Arrays, tangents: Sequence[Any]) -> tuple[Ar
     hidden states [h, 0, 0] move by [dh, h, 1]. Their gradient is each sample's own.
     """
     count, dtype = len(call.items), call.value_dtype
+    rows = max(call.placement(member).shape[0] for member in call.layer)
 
     def as_matrix(x: Any) -> Any:
-        """A weight, or a bias as one column."""
+        """A weight, or a bias as one column. An output that the weight does not feed gets zeros."""
         columns = x.shape[count + 1] if x.ndim > count + 1 else 1
-        return x.astype(dtype).reshape(*x.shape[: count + 1], columns)
+        matrix = x.astype(dtype).reshape(*x.shape[: count + 1], columns)
+        return jnp.pad(matrix, [*[(0, 0)] * count, (0, rows - x.shape[count]), (0, 0)])
 
     weight = call.layer[0]
     hidden = arrays.members[0].astype(dtype)
@@ -92,6 +95,17 @@ def into_hidden(call: Call, arrays: Arrays, tangents: Sequence[Any]) -> tuple[Ar
     tangents = [None if member in call.layer else x for member, x in enumerate(tangents)]
     tangents[0] = _side_by_side(moves)
     return arrays._replace(members=tuple(members)), tangents
+
+
+def jvp_where_given(function: Callable[[Any], Any], arguments: Any, tangents: Any) -> Any:
+    """`jax.jvp`, in which an argument whose tangent is None is a constant."""
+    leaves, tree = jax.tree.flatten(arguments)
+    given = {place: x for place, x in enumerate(tree.flatten_up_to(tangents)) if x is not None}
+
+    def of_moving(moving: dict[int, Any]) -> Any:
+        return function(tree.unflatten([moving.get(place, x) for place, x in enumerate(leaves)]))
+
+    return jax.jvp(of_moving, ({place: leaves[place] for place in given},), (given,))
 
 
 def _side_by_side(parts: Sequence[Any]) -> Any:

@@ -53,86 +53,6 @@ class Categorical(Loss):
     softcap: float | None = option(None, optional_positive)
     z_loss: float = option(0.0, number)
 
-    def _categorical_spec(self, **declared: Any) -> Spec:
-        """The spec, from the parts that the two losses do not share."""
-        options = {item.name: getattr(self, item.name) for item in fields(Categorical)}
-        options["softcap"] = self.softcap or 0  # the kernel's word for none
-        options.update(declared.pop("options", {}))
-        unweighted = set(options["class_weight"] or [1]) == {1}
-        return Spec(
-            target=CLASS._replace(ignore_index=self.ignore_index),
-            options=options,
-            likelihood=unweighted and self.label_smoothing == 0 and self.z_loss == 0,
-            **declared,
-        )
-
-    def _logits(self, outputs: Outputs, dtype: str | None = None) -> tuple[Array, int]:
-        """The logits, by default in the loss's dtype, and their axis of classes."""
-        raise NotImplementedError
-
-    def _probabilities(self, logits: Array, axis: int) -> Array:
-        if self.softcap is None and self.temperature == 1:
-            return softmax(logits, axis)
-        low, high = _SAFE_IN_FLOAT32
-        is_safe = low < self.temperature < high and low < (self.softcap or 1) < high
-        x = logits if is_safe else logits.astype(np.float64)
-        # What overflows here has a probability of 0, or is at the cap.
-        with np.errstate(over="ignore", invalid="ignore"):
-            if self.softcap is None:
-                x = (x - x.max(axis, keepdims=True)) / self.temperature
-            else:
-                capped = self.softcap * np.tanh(x / self.temperature / self.softcap)
-                x = np.where(x == -np.inf, x, capped)
-        return softmax(x, axis).astype(logits.dtype, copy=False)
-
-    def parameters(self, outputs: Outputs) -> dict[str, Array]:
-        """The classes' probabilities, after `temperature` and `softcap`.
-
-        Parameters
-        ----------
-        outputs : array_like or tuple of array_like
-            As in a call of the loss.
-
-        Returns
-        -------
-        dict of ndarray
-            `probabilities`, in the logits' shape. For a linear layer that is `(..., K)`, which
-            takes the memory that the loss itself avoids.
-
-        Examples
-        --------
-        >>> import fusedloss as fl
-        >>> found = fl.CrossEntropy(temperature=2).parameters([[1.0, 3.0]])
-        >>> found["probabilities"].round(4).tolist()
-        [[0.2689, 0.7311]]
-        """
-        return {"probabilities": self._probabilities(*self._logits(outputs))}
-
-    def distribution(self, outputs: Outputs) -> Any:
-        """One draw from `scipy.stats.multinomial`, in float64.
-
-        Parameters
-        ----------
-        outputs : array_like or tuple of array_like
-            As in a call of the loss.
-
-        Returns
-        -------
-        frozen distribution of `scipy.stats`
-            Its `p` has shape `(..., K)`: the classes are last, whatever `axis` is.
-
-        Examples
-        --------
-        >>> import fusedloss as fl
-        >>> fl.CrossEntropy().distribution([[1.0, 3.0]]).pmf([[0, 1]]).round(4).tolist()
-        [0.8808]
-        """
-        from scipy import stats
-
-        logits, axis = self._logits(outputs, "float64")
-        p = np.moveaxis(self._probabilities(logits, axis), axis, -1)
-        return stats.multinomial(1, p / p.sum(-1, keepdims=True))
-
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class CrossEntropy(Categorical):
@@ -173,16 +93,83 @@ class CrossEntropy(Categorical):
     axis: int = option(-1, integer)
 
     def _declare(self) -> Spec:
-        return self._categorical_spec(
+        options = {item.name: getattr(self, item.name) for item in fields(Categorical)}
+        options["softcap"] = self.softcap or 0  # the kernel's word for none
+        unweighted = set(options["class_weight"] or [1]) == {1}
+        return Spec(
             kernel="cross_entropy",
             outputs=(Output("logits", link="log_softmax", role="location"),),
-            options={"axis": self.axis},
+            target=CLASS._replace(ignore_index=self.ignore_index),
+            options=options | {"axis": self.axis},
+            likelihood=unweighted and self.label_smoothing == 0 and self.z_loss == 0,
             table_options={"axis": -1, "ignore_index": -100},
         )
 
     def _logits(self, outputs: Outputs, dtype: str | None = None) -> tuple[Array, int]:
         layout, (logits,) = read_outputs(self, outputs)
         return logits.astype(dtype or layout.value_dtype, copy=False), self.axis
+
+    def _probabilities(self, logits: Array, axis: int) -> Array:
+        if self.softcap is None and self.temperature == 1:
+            return softmax(logits, axis)
+        low, high = _SAFE_IN_FLOAT32
+        is_safe = low < self.temperature < high and low < (self.softcap or 1) < high
+        x = logits if is_safe else logits.astype(np.float64)
+        # What overflows here has a probability of 0, or is at the cap.
+        with np.errstate(over="ignore", invalid="ignore"):
+            if self.softcap is None:
+                x = (x - x.max(axis, keepdims=True)) / self.temperature
+            else:
+                capped = self.softcap * np.tanh(x / self.temperature / self.softcap)
+                x = np.where(x == -np.inf, x, capped)
+        return softmax(x, axis).astype(logits.dtype, copy=False)
+
+    def parameters(self, outputs: Outputs) -> dict[str, Array]:
+        """The classes' probabilities, after `temperature` and `softcap`.
+
+        Parameters
+        ----------
+        outputs : array_like or tuple of array_like
+            As in a call of the loss.
+
+        Returns
+        -------
+        dict of ndarray
+            `probabilities`, in the logits' shape.
+
+        Examples
+        --------
+        >>> import fusedloss as fl
+        >>> found = fl.CrossEntropy(temperature=2).parameters([[1.0, 3.0]])
+        >>> found["probabilities"].round(4).tolist()
+        [[0.2689, 0.7311]]
+        """
+        return {"probabilities": self._probabilities(*self._logits(outputs))}
+
+    def distribution(self, outputs: Outputs) -> Any:
+        """One draw from `scipy.stats.multinomial`, in float64.
+
+        Parameters
+        ----------
+        outputs : array_like or tuple of array_like
+            As in a call of the loss.
+
+        Returns
+        -------
+        frozen distribution of `scipy.stats`
+            Its `p` has shape `(..., K)`: the classes are last, whatever `axis` is.
+
+        Examples
+        --------
+        >>> import fusedloss as fl
+        >>> fl.CrossEntropy().distribution([[1.0, 3.0]]).pmf([[0, 1]]).round(4).tolist()
+        [0.8808]
+        """
+        from scipy import stats
+
+        logits, axis = self._logits(outputs, "float64")
+        p = np.moveaxis(self._probabilities(logits, axis), axis, -1)
+        return stats.multinomial(1, p / p.sum(-1, keepdims=True))
 
     def mode(self, outputs: Outputs) -> Any:
         """The likeliest class; on a tie, the lowest.

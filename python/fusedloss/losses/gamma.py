@@ -62,4 +62,6 @@ class GammaNLL(ElementwiseLoss):
         return stats.gamma(shape, scale=np.exp(outputs[0] - np.log(shape)))
 
     def _initial(self, sample: Sample) -> list[float]:
+        if self.shape is not None:
+            return [sample.log_mean()]
         return self._refined(sample, [sample.log_mean(), 2 * np.log(sample.mean() / sample.std())])

@@ -37,6 +37,7 @@ class MSE(ElementwiseLoss):
             target=REAL,
             options={"curvature": 2, "constant": 0},
             likelihood=False,
+            least_squares=True,
         )
 
     def _parameters(self, *outputs: Array) -> dict[str, Array]:

@@ -77,6 +77,7 @@ class GaussianMixtureNLL(Loss):
                 Output("log_stds", link="log", role="spread"),
             ),
             target=REAL,
+            has_hessian=False,
         )
 
     def _split(self, outputs: Outputs) -> list[Array]:

@@ -87,32 +87,63 @@ def value_and_grad(
     (2.1269, [[-0.8808, 0.8808]])
     """
     is_tuple = isinstance(outputs, tuple)
-    given = [
-        np.asarray(x, np.float64) for x in (outputs if is_tuple else [outputs]) if x is not None
-    ]
+    given = [_dense(x) for x in (outputs if is_tuple else [outputs])]
     packed = not is_tuple and len(loss.output_names) > 1
     members = list(np.moveaxis(given[0], -1, 0)) if packed else given
-    name = type(loss).__name__
 
     with np.errstate(all="ignore"):
-        if density := getattr(densities, name, None) or getattr(formulas, name, None):
-            y = np.asarray(target, np.float64)
-            losses, *grads = density(loss, y, *(_along(x, y.ndim) for x in members))
-            terms = rows.Terms(losses, np.ones(y.shape), lambda w: [_times(w, g) for g in grads])
-        elif hasattr(rows, name):
-            terms = getattr(rows, name)(loss, np.asarray(target), *members)
-        else:
-            raise NotImplementedError(f"reference/densities.py has no function named {name}")
-
+        terms = _terms(loss, target, members)
         weights = np.asarray(1 if sample_weight is None else sample_weight, np.float64)
         weights = np.broadcast_to(_along(weights, terms.losses.ndim), terms.losses.shape)
         if reduction == "mean":
             weights = _shares_of_the_mean(weights, terms.weights, normalizer)
         losses = _times(weights, terms.losses)
-        sums = [_summed_to(g, x.shape) for g, x in zip(terms.grads(weights), members, strict=False)]
+        grads = zip(terms.grads(weights), members, strict=False)
+        sums = [_summed_to(g, x.shape) for g, x in grads if x is not None]
         result = losses if reduction == "none" else float(losses.sum())
 
     return result, tuple(sums) if is_tuple else np.stack(sums, -1) if packed else sums[0]
+
+
+def _dense(x: Any) -> Any:
+    return (
+        None if x is None else np.asarray(x.toarray() if hasattr(x, "toarray") else x, np.float64)
+    )
+
+
+def _terms(loss: Any, target: Any, members: list[Any]) -> rows.Terms:
+    name = type(loss).__name__
+    if density := getattr(densities, name, None) or getattr(formulas, name, None):
+        y = np.asarray(target, np.float64)
+        losses, *grads = density(loss, y, *(_along(x, y.ndim) for x in members))
+        return rows.Terms(losses, np.ones(y.shape), lambda w: [_times(w, g) for g in grads])
+    if name == "Linear" and type(loss.loss).__name__ == "CrossEntropy":
+        return rows.LinearCrossEntropy(loss.loss, np.asarray(target), *members[:3])
+    if name == "Linear":
+        return _after_layer(loss.loss, target, *members)
+    if not hasattr(rows, name):
+        raise NotImplementedError(f"reference/densities.py has no function named {name}")
+    terms: rows.Terms = getattr(rows, name)(loss, np.asarray(target), *members)
+    return terms
+
+
+def _after_layer(
+    loss: Any, target: Any, X: Any, weight: Any, bias: Any = None, offset: Any = None
+) -> rows.Terms:
+    samples, fed = X.shape[:-1], len(weight)
+    outputs = np.zeros((len(loss.output_names), *samples))
+    outputs[:fed] = np.moveaxis(X @ weight.T, -1, 0)
+    outputs += 0 if bias is None else _along(bias, outputs.ndim)
+    outputs[0] += 0 if offset is None else offset.reshape(samples)
+    terms = _terms(loss, np.reshape(target, samples), list(outputs))
+
+    def grads(factor: Any) -> list[Any]:
+        g = np.stack(terms.grads(factor), -1).reshape(-1, len(outputs))
+        live = _times(1.0 * (factor != 0).reshape(-1, 1), X.reshape(len(g), X.shape[-1]))
+        by_x = (g[:, :fed] @ weight).reshape(X.shape)
+        return [by_x, g[:, :fed].T @ live, g.sum(0), g[:, 0].reshape(samples)]
+
+    return terms._replace(grads=grads)
 
 
 def _shares_of_the_mean(weights: Any, counts: Any, normalizer: float | None) -> Any:

@@ -123,8 +123,8 @@ def CrossEntropy(loss: Any, target: Any, logits: Any) -> Terms:
     )
 
 
-def LinearCrossEntropy(loss: Any, target: Any, hidden: Any, weight: Any, bias: Any = 0) -> Terms:
-    terms = CrossEntropy(loss, target, hidden @ weight.T + bias)
+def LinearCrossEntropy(loss: Any, target: Any, hidden: Any, weight: Any, bias: Any = None) -> Terms:
+    terms = CrossEntropy(loss, target, hidden @ weight.T + (0 if bias is None else bias))
 
     def grads(factor: Any) -> list[Any]:
         g = terms.grads(factor)[0].reshape(-1, len(weight))

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator
-from sklearn.utils import ClassifierTags, RegressorTags, _safe_indexing, check_array, check_X_y
+from sklearn.utils import (
+    ClassifierTags,
+    RegressorTags,
+    _safe_indexing,
+    assert_all_finite,
+    check_array,
+    column_or_1d,
+)
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _num_samples, check_is_fitted, validate_data
@@ -15,19 +22,51 @@ from fusedloss._core.arrays import Array
 from fusedloss._core.calls import for_table
 from fusedloss._core.loss import Loss
 from fusedloss._core.pickling import PicklesByPublicName
+from fusedloss._core.sparse import is_sparse
 from fusedloss._fitting.data import Data, in_working_range
-from fusedloss._fitting.units import check_fittable
-from fusedloss.sklearn._frames import Levels, encoded, levels_of
+from fusedloss._fitting.outputs import check_fittable
+from fusedloss.sklearn._frames import Levels, levels_of
+
+
+def _is_plain(values: Any) -> bool:
+    """scikit-learn's checks would take much of a small fit's time, and these need few of them."""
+    return type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind in "biuf"
+
+
+def _checked_target(y: Any, rows: int, *, owner: str) -> Array:
+    if y is None:
+        raise ValueError(f"{owner} requires y to be passed, but the target y is None")
+    if not (_is_plain(y) and (y.dtype.kind != "f" or np.isfinite(y.sum()))):
+        y = column_or_1d(y, warn=True)
+        assert_all_finite(y, input_name="y")
+    if len(y) != rows:
+        raise ValueError(f"X and y have inconsistent numbers of samples: {rows} and {len(y)}")
+    return np.asarray(y)
+
+
+def _distinct_labels(y: Array) -> Array:
+    """Sorted. Small whole numbers are counted, which is many times quicker."""
+    if y.dtype.kind in "biuf" and y.min() >= 0 and y.max() < 1000:
+        whole = y.astype(np.intp, copy=False)
+        if y.dtype.kind != "f" or (whole == y).all():
+            return np.flatnonzero(np.bincount(whole)).astype(y.dtype)
+    check_classification_targets(y)
+    return np.unique(y)
+
+
+def _are_proportions(y: Array) -> bool:
+    return bool(y.dtype.kind == "f" and y.min() >= 0 and y.max() <= 1 and (y * (1 - y)).any())
 
 
 def _per_row(values: Any, name: str, rows: int) -> Array | None:
     if values is None:
         return None
     array = np.full(rows, values) if np.isscalar(values) else values
-    array = check_array(array, ensure_2d=False, dtype=np.float64, input_name=name)
+    if not (_is_plain(array) and np.isfinite(array.sum())):
+        array = check_array(array, ensure_2d=False, dtype=np.float64, input_name=name)
     if array.shape not in ((rows,), (rows, 1)):
         raise ValueError(f"{name} has shape {array.shape}, but X has {rows} rows")
-    return np.ravel(array)
+    return np.ravel(array).astype(np.float64, copy=False)
 
 
 def _checked_weights(sample_weight: Any, X: Any) -> Array | None:
@@ -52,8 +91,6 @@ class LikelihoodModel(PicklesByPublicName, BaseEstimator):  # type: ignore[misc]
     """A classifier if the loss's target is a class, and otherwise a regressor."""
 
     loss: Loss
-    _allows_nan: ClassVar[bool] = False
-    _reads_categories: ClassVar[bool] = False
     _public_module = "fusedloss.sklearn"
 
     def _raw_outputs(self, X: Any) -> Array:
@@ -70,63 +107,86 @@ class LikelihoodModel(PicklesByPublicName, BaseEstimator):  # type: ignore[misc]
             state = {"categories_": None, "has_offset_": False, **state}
         super().__setstate__(state)
 
-    def _validate(self, X: Any, *y: Any, reset: bool) -> Any:
-        checks = {
-            "accept_sparse": "csr",
-            "dtype": [np.float64, np.float32] if self._allows_nan else np.float64,
-            "ensure_all_finite": "allow-nan" if self._allows_nan else True,
-        }
-        if self.categories_ is None:
-            return validate_data(self, X, *y, reset=reset, **checks)
-        if np.ndim(X) != 2:
-            raise ValueError("X must be a table, with a row for each sample")
-        validate_data(self, X, *y, reset=reset, skip_check_array=True)
-        check = check_X_y if y else check_array
-        return check(encoded(X, self.categories_), *y, estimator=self, **checks)
+    def _features(self, X: Any, *, reset: bool, weights: Array | None = None) -> Any:
+        """X as the model reads it. A row whose weight is 0 need not be checked."""
+        raise NotImplementedError
+
+    def _check_table(self, X: Any, *, reset: bool) -> None:
+        """The names and the number of the columns, for a model that has categories."""
+        if is_sparse(X) or np.ndim(X) != 2:
+            raise ValueError("the model was fitted with categories, so X must be a dense table")
+        validate_data(self, X, reset=reset, skip_check_array=True)
 
     def _data(
         self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None, *, reset: bool = False
     ) -> Data:
+        """A row that is masked stays, with a weight of 0 and another row's target."""
         check_fittable(self.loss)
         weights, rows = _checked_weights(sample_weight, X), None
+        target = self.loss.spec.target
         if weights is not None and not weights.all():
             rows = np.flatnonzero(weights)
-            if y is not None and _num_samples(y) == len(weights):  # a masked target is not checked
+            if y is not None and _num_samples(y) == len(weights):
                 y = _safe_indexing(y, np.where(weights, np.arange(len(weights)), rows[0]))
         if reset:
-            self.categories_: Levels | None = levels_of(X, rows) if self._reads_categories else None
+            self.categories_: Levels | None = levels_of(X, rows)
             self.has_offset_ = offset is not None
-        X, y = self._validate(X, y, reset=reset)
+        X = self._features(X, reset=reset, weights=weights)
+        y = _checked_target(y, X.shape[0], owner=type(self).__name__)
         data = Data(X=X, y=y, weights=weights, offset=_per_row(offset, "offset", len(y)))
-        counted = np.ones(len(y), bool) if weights is None else weights != 0
-        target = self.loss.spec.target
         if not target.classifies:
-            data = data._replace(y=y.astype(np.float64))
-            outputs = np.ones(len(self.loss.output_names))
-            self.loss(outputs, data.y, sample_weight=data.weights)  # checks y
-        elif target.ignore_index is not None and y.dtype.kind in "iuf":
-            counted &= y != target.ignore_index
-        if not counted.any():
-            raise ValueError("there is no sample with a weight above zero")
-        data = data if counted.all() else data.rows(np.flatnonzero(counted))
-        return data._replace(y=self._encode(data.y, reset)) if target.classifies else data
+            return data._replace(y=self._checked_numbers(y))
+        if target.ignore_index is not None and y.dtype.kind in "iuf" and target.ignore_index in y:
+            weights = (y != target.ignore_index) * (1.0 if weights is None else weights)
+            if not weights.any():
+                raise ValueError("there is no sample with a weight above zero")
+            data = data._replace(y=np.where(weights, y, y[weights.argmax()]), weights=weights)
+        return data._replace(y=self._encode(data.y, reset))
+
+    def _checked_numbers(self, y: Array) -> Array:
+        y = y.astype(np.float64, copy=False)
+        low, high, _, _ = self.loss.spec.target.support
+        if (np.isfinite(low) and y.min() <= low) or (np.isfinite(high) and y.max() >= high):
+            ones = np.ones(len(self.loss.output_names))
+            try:
+                self.loss(ones, [y.min(), y.max()])
+            except ValueError:
+                self.loss(ones, y)  # which names the first bad one
+        return y
 
     def _encode(self, y: Array, reset: bool) -> Array:
+        """Each label's position in `classes_`. Proportions stay as they are."""
+        is_binary = self.loss.spec.target.kind == "binary"
+        if is_binary and _are_proportions(y) and (reset or self.classes_.tolist() == [0, 1]):
+            self.classes_: Array = np.arange(2) if reset else self.classes_
+            return y.astype(np.float64, copy=False)
+        labels = _distinct_labels(y)
         if reset:
-            check_classification_targets(y)
-            self.classes_ = np.unique(y)
-            if len(self.classes_) < 2:
+            self.classes_ = labels
+            if len(labels) < 2:
                 raise ValueError(
                     "a classifier needs at least two classes, but y has only one class"
                 )
-            if len(self.classes_) > 2 and self.loss.spec.target.kind == "binary":
+            if len(labels) > 2 and is_binary:
                 raise ValueError(
                     "Only binary classification is supported. For more, use CrossEntropy"
                 )
             self._check_class_weights()
-        for label in y[~np.isin(y, self.classes_)][:1]:
-            raise ValueError(f"y holds the class {label!r}, which was not seen in fit")
+        else:
+            for label in labels[~np.isin(labels, self.classes_)][:1]:
+                raise ValueError(f"y holds the class {label!r}, which was not seen in fit")
+        if self.classes_.tolist() == list(range(len(self.classes_))):
+            return y.astype(np.intp, copy=False)
         return np.searchsorted(self.classes_, y)
+
+    def _require_offset(self, offset: Any, method: str) -> None:
+        if self.has_offset_ and offset is None:
+            raise ValueError(
+                f"the model was fitted with an offset, so {method} needs one too. In "
+                "cross-validation use metadata routing: "
+                "sklearn.set_config(enable_metadata_routing=True), and then "
+                "model.set_fit_request(offset=True).set_score_request(offset=True)"
+            )
 
     def _check_class_weights(self) -> None:
         weights = self.loss.spec.options.get("class_weight")
@@ -166,7 +226,7 @@ class LikelihoodModel(PicklesByPublicName, BaseEstimator):  # type: ignore[misc]
         [0.693, 1.792]
         """
         check_is_fitted(self)
-        X = self._validate(X, reset=False)
+        X = self._features(X, reset=False)
         return self._with_offset(X, _per_row(offset, "offset", X.shape[0]))
 
     def predict(self, X: Any, offset: Any = None) -> Any:
@@ -284,20 +344,16 @@ class LikelihoodModel(PicklesByPublicName, BaseEstimator):  # type: ignore[misc]
         -1.0
         """
         check_is_fitted(self)
-        if self.has_offset_ and offset is None:
-            raise ValueError(
-                "the model was fitted with an offset, so score needs one too. In cross-validation "
-                "use metadata routing: sklearn.set_config(enable_metadata_routing=True), and then "
-                "model.set_fit_request(offset=True).set_score_request(offset=True)"
-            )
+        self._require_offset(offset, "score")
         data = self._data(X, y, sample_weight=sample_weight, offset=offset)
+        if data.weights is not None and not data.weights.all():
+            data = data.rows(np.flatnonzero(data.weights))
         outputs = self._with_offset(data.X, data.offset)
         return -float(self._encoded_loss(outputs, data.y, sample_weight=data.weights))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.required = tags.input_tags.sparse = True
-        tags.input_tags.allow_nan = self._allows_nan
         if _classifies(self):
             tags.estimator_type = "classifier"
             tags.classifier_tags = ClassifierTags(multi_class=self.loss.spec.target.kind == "class")

@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import check_random_state
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils import check_array, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fusedloss._core.arrays import Array
 from fusedloss._core.loss import Loss
-from fusedloss._fitting.data import Data
+from fusedloss._fitting.data import Data, counted
 from fusedloss._fitting.search import best_shift
 from fusedloss._fitting.state import State
 from fusedloss.boosting._coordinates import Coordinates, outputs_from
 from fusedloss.boosting._features import Features
 from fusedloss.boosting._rounds import Training
 from fusedloss.sklearn._base import LikelihoodModel
-from fusedloss.sklearn._frames import ordered_columns
+from fusedloss.sklearn._frames import encoded, ordered_columns
 
 
 def _adapter_for(booster: Any) -> Any:
@@ -39,7 +39,7 @@ def _level(train: State, valid: State, *, first: float) -> float:
     table, y = np.concatenate([train.table, valid.table]), np.concatenate([train.y, valid.y])
     weights = None if valid.weights is None else np.append(train.weights, valid.weights)  # type: ignore[arg-type]
     both = train._replace(table=table, y=y, weights=weights)
-    return best_shift(both, 0, first=1e-2 * first, tolerance=1e-6)
+    return best_shift(both, 0, first=1e-2 * first, tolerance=1e-6, longest=1e3 * first)
 
 
 class BoostedModel(LikelihoodModel):
@@ -88,9 +88,6 @@ class BoostedModel(LikelihoodModel):
     >>> model.predict([[0], [1]]).round(1).tolist()
     [2.0, 6.0]
     """
-
-    _allows_nan = True
-    _reads_categories = True
 
     def __init__(
         self,
@@ -143,7 +140,10 @@ class BoostedModel(LikelihoodModel):
         adapter = _adapter_for(self.booster)
         if not hasattr(self.booster, "get_params"):
             raise TypeError("booster must be an LGBMRegressor or an XGBRegressor, not a Booster")
-        data = self._data(X, y, sample_weight=sample_weight, offset=offset, reset=True)
+        data = counted(self._data(X, y, sample_weight=sample_weight, offset=offset, reset=True))
+        if data.weights is not None and data.weights.mean() < 1:
+            # Weights that sum to 1 would leave no split with `min_child_weight`.
+            data = data._replace(weights=data.weights / data.weights.mean())
         train, valid = self._split(data, eval_set)
         features = Features(
             width=self.n_features_in_,
@@ -175,7 +175,14 @@ class BoostedModel(LikelihoodModel):
         if on_valid and eval_set is None and is_regression:
             self.start_ += _level(on_train, on_valid, first=self.scale_[0])
 
-        if valid and self.best_iteration_ + patience > limit:
+        if not all(np.isfinite(x.mean_loss()) for x in (on_train, on_valid) if x):
+            warnings.warn(
+                "BoostedModel has left the loss's domain on some rows; write the formula so that "
+                "any output is valid, as with a log or a logit",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
+        elif valid and self.best_iteration_ + patience > limit:
             warnings.warn(
                 f"BoostedModel reached n_estimators={limit} before the validation loss stopped "
                 "falling; raise the booster's n_estimators or learning_rate",
@@ -194,19 +201,19 @@ class BoostedModel(LikelihoodModel):
         if eval_set is not None:
             if len(eval_set) != 1 and isinstance(eval_set[0], tuple):
                 raise ValueError("eval_set takes one data set")
-            valid = self._data(*(eval_set[0] if len(eval_set) == 1 else eval_set))
+            valid = counted(self._data(*(eval_set[0] if len(eval_set) == 1 else eval_set)))
             if (valid.offset is None) != (data.offset is None):
                 raise ValueError(
                     "pass an offset for both sets or neither: eval_set=(X, y, weights, offset)"
                 )
             return data, valid
-        if not 0 < self.validation_fraction < 1:
+        if not 0 < (self.validation_fraction or 0) < 1:
             raise ValueError(
                 f"validation_fraction must be between 0 and 1, not {self.validation_fraction}"
             )
         # Evenly spaced through the shuffled rows of each class, whose first row always trains.
         order = check_random_state(self.random_state).permutation(len(data.y))
-        groups = data.y[order] if self.loss.spec.target.classifies else np.zeros(len(order), int)
+        groups = data.y[order] if data.y.dtype.kind == "i" else np.zeros(len(order), int)
         order, groups = order[np.argsort(groups, kind="stable")], np.sort(groups)
         rank = np.arange(len(order)) - np.searchsorted(groups, groups)
         held = np.floor((rank + 1) * self.validation_fraction) > np.floor(
@@ -244,10 +251,22 @@ class BoostedModel(LikelihoodModel):
         adapter, kind = _adapter_for(self.boosters_[0]), self.booster.importance_type
         return np.vstack([adapter.importances(booster, kind) for booster in self.boosters_])
 
+    def _features(self, X: Any, *, reset: bool, weights: Array | None = None) -> Any:
+        checks = {"dtype": [np.float64, np.float32], "ensure_all_finite": "allow-nan"}
+        if self.categories_ is None:
+            return validate_data(self, X, reset=reset, accept_sparse="csr", **checks)
+        self._check_table(X, reset=reset)
+        return check_array(encoded(X, self.categories_), estimator=self, input_name="X", **checks)
+
     def _raw_outputs(self, X: Any) -> Array:
         adapter = _adapter_for(self.boosters_[0])
         raw = adapter.predict(self.boosters_, X, missing=self.missing_, fills=self.fills_sparse_)
         return outputs_from(raw, start=self.start_, scale=self.scale_, transforms=self.transforms_)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "boosters_")

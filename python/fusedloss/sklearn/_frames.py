@@ -1,6 +1,7 @@
 """Reads a DataFrame's category and string columns as the positions of their levels."""
 
 from itertools import repeat
+from numbers import Real
 from typing import Any
 
 import narwhals as nw
@@ -13,7 +14,8 @@ Levels = list[Array | None]  # for each column, or None where it holds numbers
 
 def as_frame(X: Any) -> Any:
     """X through narwhals if it is a DataFrame of any library, and else None."""
-    return nw.from_native(X, eager_only=True) if nw.dependencies.is_into_dataframe(X) else None
+    is_frame = type(X) is not np.ndarray and nw.dependencies.is_into_dataframe(X)
+    return nw.from_native(X, eager_only=True) if is_frame else None
 
 
 def _distinct(column: Any) -> list[Any]:
@@ -22,6 +24,8 @@ def _distinct(column: Any) -> list[Any]:
 
 def _levels_in(column: Any) -> Array | None:
     """Those that occur: in their declared order, or else sorted."""
+    if column.dtype.is_temporal():
+        raise ValueError(f"the column {column.name!r} of X must hold numbers, not {column.dtype}")
     if column.dtype not in (nw.Categorical, nw.Enum, nw.String, nw.Object):
         return None
     levels = _distinct(column)
@@ -53,12 +57,27 @@ def ordered_columns(X: Any) -> list[int]:
     return [position for position, dtype in enumerate(X.dtypes) if getattr(dtype, "ordered", False)]
 
 
-def _codes(values: Any, levels: Array) -> Array:
+def _check_kind(items: Any, levels: Array, name: Any) -> None:
+    """Numbers can match no string, so they are more likely misread than new."""
+    kinds = {isinstance(level, str) for level in levels}
+    for item in items:
+        is_value = isinstance(item, str | bytes) or _is_number(item)
+        if is_value and kinds and isinstance(item, str) not in kinds:
+            raise ValueError(
+                f"the column {name!r} of X holds {item!r}, but in fit it held values of another "
+                f"type, such as {levels[0]!r}"
+            )
+
+
+def _codes(values: Any, levels: Array, name: Any) -> Array:
     """NaN for a value that is missing, or is none of the levels."""
     positions = {level: position for position, level in enumerate(levels)}
 
     def look_up(items: Any) -> Array:
-        return np.fromiter(map(positions.get, items, repeat(np.nan)), np.float64, len(items))
+        codes = np.fromiter(map(positions.get, items, repeat(np.nan)), np.float64, len(items))
+        if np.isnan(codes).all():
+            _check_kind(items, levels, name)
+        return codes
 
     if isinstance(values, np.ndarray):
         return look_up(values)
@@ -72,13 +91,30 @@ def encoded(X: Any, levels: Levels) -> Array:
     """X as numbers. It has a column for each entry of `levels`."""
     frame = as_frame(X)
     columns = list(np.asarray(X, object).T if frame is None else frame.iter_columns())
-    table = np.empty((len(columns[0]), len(columns)))
+    table = np.empty((len(columns[0]), len(columns)), order="F")
     for position, (values, known) in enumerate(zip(columns, levels, strict=True)):
-        table[:, position] = _numbers(values, position) if known is None else _codes(values, known)
+        name = getattr(values, "name", position)
+        table[:, position] = (
+            _numbers(values, name) if known is None else _codes(values, known, name)
+        )
     return table
 
 
-def _numbers(values: Any, position: int) -> Array:
+def value_at(X: Any, position: int, rows: Array) -> list[tuple[Any, Any]]:
+    """The column's name beside each distinct value in these rows, with None for a missing one."""
+    if (frame := as_frame(X)) is None:
+        values = dict.fromkeys(np.asarray(X, object)[rows, position])
+        return [(position, x if isinstance(x, str) or _is_number(x) else None) for x in values]
+    column = frame[:, position][rows]
+    missing = [None] * bool(column.null_count())
+    return [(column.name, value) for value in missing + _distinct(column)]
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and value == value
+
+
+def _numbers(values: Any, name: Any) -> Array:
     try:
         if isinstance(values, np.ndarray):
             return values.astype(np.float64)
@@ -88,5 +124,4 @@ def _numbers(values: Any, position: int) -> Array:
             return np.asarray(values.to_native().to_numpy(np.float64, na_value=np.nan))
         return np.asarray(values.cast(nw.Float64).to_numpy(), np.float64)
     except (TypeError, ValueError, nw.exceptions.NarwhalsError) as error:
-        name = getattr(values, "name", position)
         raise ValueError(f"the column {name!r} of X must hold numbers: {error}") from None

@@ -127,7 +127,7 @@ def evaluate(
         target,
         sample_weight=sample_weight,
         reduction=call.reduction,
-        normalizer=None if call.normalizer is None else _as_number(call.normalizer),
+        normalizer=None if call.normalizer is None else as_number(call.normalizer),
         wrt=wrt if call.is_tuple or not wrt else None,
         upstream=None if upstream is None else as_numpy(upstream),
         threads=get_num_threads(),
@@ -137,7 +137,7 @@ def evaluate(
     return value, [*map(as_tensor, grad)] if type(grad) is tuple else (as_tensor(grad),)
 
 
-def _as_number(normalizer: Any) -> Any:
+def as_number(normalizer: Any) -> Any:
     """What is not one number is left for the core to refuse."""
     is_one = isinstance(normalizer, Tensor) and normalizer.numel() == 1
     return normalizer.item() if is_one else normalizer
@@ -158,7 +158,7 @@ def live_samples(call: Call, arrays: Arrays) -> Tensor:
     if has_masks(call):
         live = calls.live_samples(loss, outputs, target, sample_weight=sample_weight)
     if call.normalizer is not None:
-        live &= _as_number(call.normalizer) != 0
+        live &= as_number(call.normalizer) != 0
     elif call.reduction == "mean" and loss.spec.options.get("class_weight") is not None:
         totals = calls.weigh(
             loss, outputs, target, sample_weight=sample_weight, threads=get_num_threads()

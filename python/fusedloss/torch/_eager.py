@@ -22,6 +22,7 @@ from fusedloss.torch._call import (
     plan_for,
     wanted_members,
 )
+from fusedloss.torch._hessians import has_second_derivative
 from fusedloss.torch._internals import direct_apply, graph_is_kept, saved_tensor_hooks, versions
 from fusedloss.torch._kept import check_unchanged
 from fusedloss.torch._operator import is_ordinary
@@ -61,7 +62,7 @@ class FusedLoss(torch.autograd.Function):
         call, arrays, wrt, plan = job
         value, grads = evaluate(call, arrays, wrt)
         ctx.save_for_backward(*grads)
-        if call.loss.twin is None:  # then nothing reads the outputs again
+        if not has_second_derivative(call):  # then nothing reads the outputs again
             call.outputs = plan.stand_ins
         ctx.state = call, wrt, plan, versions(_watched(call))
         return as_value(value, call.dtype)
@@ -73,7 +74,7 @@ class FusedLoss(torch.autograd.Function):
         if not is_kept:
             ctx.state = None
         if is_grad_enabled():
-            if call.loss.twin is None:
+            if not has_second_derivative(call):
                 raise refusal(CREATE_GRAPH)
             check_unchanged(_watched(call), earlier_versions)
             return None, *_operator.gradients_by_output(call, upstream, wrt)

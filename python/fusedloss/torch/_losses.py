@@ -10,7 +10,7 @@ from fusedloss.losses.binary import BinaryCrossEntropy
 from fusedloss.losses.cross_entropy import CrossEntropy
 from fusedloss.losses.gaussian import MSE
 from fusedloss.losses.heteroscedastic import HALF_LOG_2PI
-from fusedloss.losses.linear_cross_entropy import LinearCrossEntropy
+from fusedloss.losses.linear import LinearCrossEntropy
 from fusedloss.torch import _own
 from fusedloss.torch._call import Call
 from fusedloss.torch._portable import PortableLoss, from_spec_text

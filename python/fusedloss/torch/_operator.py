@@ -22,6 +22,7 @@ from fusedloss.torch._call import (
     wanted_members,
 )
 from fusedloss.torch._flat import FORM_SCHEMA, Form, flatten, unflatten
+from fusedloss.torch._hessians import has_second_derivative, through_gradients
 from fusedloss.torch._kept import check_unchanged
 from fusedloss.torch._losses import is_widened_by_autocast
 from fusedloss.torch._scaling import sample_shape, scaled, without_broadcasting
@@ -64,7 +65,7 @@ def gradients_by_output(call: Call, upstream: Tensor, wrt: list[int]) -> list[Te
 def _gradients(
     tensors: list[Tensor], upstream: Tensor, wrt: list[int], *, form: Form
 ) -> Sequence[Tensor]:
-    """The gradients, from the inputs. A twin makes them differentiable."""
+    """The gradients, from the inputs, so that they are differentiable."""
     call, plan = planned(tensors, form)
     if not _needs_upstream(call, plan, wrt):
         _, live, *grads = _operator(tensors, None, wrt, *form)
@@ -228,8 +229,9 @@ class _Evaluate(torch.autograd.Function):
         value, live, *grads = _without_autograd(tensors, given_upstream, made, form=form)
 
         ctx.form, ctx.plan, ctx.has_twin = form, plan, call.loss.twin is not None
+        ctx.has_second_derivative = has_second_derivative(call)
         ctx.needed, ctx.made, ctx.is_deferred = needed, made, is_deferred
-        inputs = (given_upstream, *tensors) if is_deferred or ctx.has_twin else ()
+        inputs = (given_upstream, *tensors) if is_deferred or ctx.has_second_derivative else ()
         if is_deferred or _internals.saved_tensor_hooks(False):
             ctx.save_for_backward(live, *grads, *inputs)
             ctx.inputs = None
@@ -244,14 +246,17 @@ class _Evaluate(torch.autograd.Function):
         live, *saved = ctx.saved_tensors
         grads, inputs = saved[: len(ctx.made)], saved[len(ctx.made) :]
         has_second_order = any(x is not None for x in by_grads)
-        if (has_second_order or torch.is_grad_enabled()) and not ctx.has_twin:
+        if (has_second_order or torch.is_grad_enabled()) and not ctx.has_second_derivative:
             raise refusal(CREATE_GRAPH)
         # One for `given_upstream`, and one for each tensor.
         totals: list[Any] = [None] * (len(ctx.needs_input_grad) - 2)
         if has_second_order:
             if ctx.inputs is not None:
                 check_unchanged(ctx.inputs, ctx.versions)
-            totals = _second_order(ctx, ctx.inputs or inputs, by_grads, live=live)
+            if ctx.has_twin:
+                totals = _through_twin(ctx, ctx.inputs or inputs, by_grads, live=live)
+            else:
+                totals = _through_hessian(ctx, ctx.inputs or inputs, by_grads)
         if upstream is not None and ctx.needed:
             if ctx.is_deferred:
                 found = _gradients(inputs[1:], upstream, ctx.needed, form=ctx.form)
@@ -289,10 +294,23 @@ def is_ordinary(upstream: Tensor) -> bool:
     )
 
 
-def _second_order(
+def _through_hessian(
+    ctx: Any, inputs: Sequence[Any], by_grads: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """For each input, what reaches it through the gradients."""
+    call, by_member = unflatten(inputs[1:], ctx.form), dict(zip(ctx.made, by_grads, strict=True))
+    vector = [by_member.get(member) for member in range(len(call.outputs))]
+    by_upstream, *products = through_gradients(call, inputs[0], vector, ctx.needed)
+    totals = [by_upstream] + [None] * (len(inputs) - 1)
+    for member in ctx.needed:
+        totals[1 + ctx.form.position(member)] = products[member]
+    return totals
+
+
+def _through_twin(
     ctx: Any, inputs: Sequence[Any], by_grads: Sequence[Tensor | None], *, live: Tensor
 ) -> list[Tensor | None]:
-    """For each input, what reaches it through the gradients. torch's own function supplies that."""
+    """The same from torch's own function, which has every order and a gradient for the target."""
     is_recorded = torch.is_grad_enabled()
     members = [m for m, x in zip(ctx.made, by_grads, strict=True) if x is not None]
     needs = ctx.needs_input_grad[2:]

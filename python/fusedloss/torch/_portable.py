@@ -10,8 +10,9 @@ import numpy as np
 from torch import Tensor
 
 from fusedloss._core.arrays import Array
-from fusedloss._core.loss import Loss
-from fusedloss._core.spec import Interval, Output, Program, Spec, Target
+from fusedloss._core.loss import Declared, Loss
+from fusedloss._core.spec import Interval, Output, Spec, Target
+from fusedloss._programs.program import Program
 
 Options: TypeAlias = tuple[tuple[str, Any], ...]  # pairs of a name and a Python number
 
@@ -35,18 +36,6 @@ class PortableLoss:
     constant_outputs: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
-class _Declared(Loss):
-    """Computes what any loss with this spec does."""
-
-    declaration: Spec
-
-    _title = "this loss"
-
-    def _declare(self) -> Spec:
-        return self.declaration
-
-
 def by_spec(loss: Loss) -> PortableLoss:
     """For any loss, even one whose class another process could not import."""
     declared = {item.name: getattr(loss.spec, item.name) for item in fields(Spec)}
@@ -57,7 +46,7 @@ def by_spec(loss: Loss) -> PortableLoss:
 def from_spec_text(text: str) -> PortableLoss:
     declared = json.loads(text, object_hook=_from_plain_data)
     declared["outputs"] = tuple(declared["outputs"])
-    return PortableLoss(_Declared(declaration=Spec(**declared)), text)
+    return PortableLoss(Declared(declaration=Spec(**declared)), text)
 
 
 def _as_plain_data(data: Any) -> Any:

@@ -13,7 +13,7 @@ from fusedloss.torch._internals import in_torch_func
 from fusedloss.torch._scaling import live_elements, sample_shape
 from fusedloss.torch._tracing import planned
 
-CREATE_GRAPH = "create_graph=True, since it has no second derivative"
+CREATE_GRAPH = "create_graph=True for this loss, which has no second derivative"
 
 
 def subclass_family(x: Tensor) -> str:

@@ -1,8 +1,9 @@
 // The one loop for losses of independent samples.
 #pragma once
 
+#include "kernels/loops/elementwise/along_vector.hpp"
 #include "kernels/loops/elementwise/block.hpp"
-#include "kernels/loops/elementwise/terms.hpp"
+#include "kernels/loops/linear/narrow.hpp"
 
 namespace fusedloss {
 
@@ -40,6 +41,9 @@ class Elementwise<LossOf, S, std::integer_sequence<int, kOutput...>> {
     return plain && wants_all ? run<Want::kGrad, isa::kHasFma>(block)
                               : run<Want::kGrad, false>(block);
   }
+
+  // With one loop for every call, which is quicker to build.
+  static double evaluate_with_grad(const Block<S>& block) { return run<Want::kGrad, false>(block); }
 
  private:
   template <Want kWant, bool kPlain>
@@ -139,22 +143,29 @@ void flag_invalid(const Job& job, const double* outputs, Index count, double* fl
   }
 }
 
+template <class Loss>
+constexpr BlockEvaluator evaluator_of(double (*in_float)(const Block<float>&),
+                                      double (*in_double)(const Block<double>&)) {
+  BlockEvaluator evaluator = {
+      .in_float = in_float, .in_double = in_double, .cost = Loss::kCost, .support = Loss::kSupport};
+  if constexpr (Loss::kOutputRule != nullptr) evaluator.flag_invalid = flag_invalid<Loss>;
+  return evaluator;
+}
+
+template <const BlockEvaluator& kEvaluator>
+constexpr Loop kLoopOf = {
+    .subnormals = Subnormals::kKeep,
+    .weigh = [](const Pass& pass) { return weigh_blocks(pass, kEvaluator); },
+    .evaluate = [](const Pass& pass) { return evaluate_blocks(pass, kEvaluator); }};
+
 // The kernel of a loss that terms.hpp describes.
 template <template <class> class LossOf>
 KernelEntry elementwise(const char* name) {
   using Loss = LossOf<double>;
-  static constexpr BlockEvaluator kEvaluator = [] {
-    BlockEvaluator evaluator = {.in_float = Elementwise<LossOf, float>::evaluate,
-                                .in_double = Elementwise<LossOf, double>::evaluate,
-                                .cost = Loss::kCost,
-                                .support = Loss::kSupport};
-    if constexpr (Loss::kOutputRule != nullptr) evaluator.flag_invalid = flag_invalid<Loss>;
-    return evaluator;
-  }();
-  static constexpr Loop kLoop = {
-      .subnormals = Subnormals::kKeep,
-      .weigh = [](const Pass& pass) { return weigh_blocks(pass, kEvaluator); },
-      .evaluate = [](const Pass& pass) { return evaluate_blocks(pass, kEvaluator); }};
+  static constexpr BlockEvaluator kEvaluator = evaluator_of<Loss>(
+      Elementwise<LossOf, float>::evaluate, Elementwise<LossOf, double>::evaluate);
+  static constexpr BlockEvaluator kAlongVector = evaluator_of<Loss>(
+      nullptr, Elementwise<AlongVector<LossOf>::template Loss, double>::evaluate_with_grad);
 
   Signature signature = {
       .name = name, .operands = {}, .options = {.numbers = Loss::Options::kNames}};
@@ -166,7 +177,10 @@ KernelEntry elementwise(const char* name) {
                            .role = Role::kTarget,
                            .content = Loss::kContent,
                            .support = Loss::kSupport};
-  return {signature, run_loop<kLoop>};
+  return {.signature = signature,
+          .run = run_loop<kLoopOf<kEvaluator>>,
+          .after_layer = run_after_layer<kLoopOf<kEvaluator>>,
+          .along_vector = run_loop<kLoopOf<kAlongVector>>};
 }
 
 }  // namespace fusedloss

@@ -25,7 +25,9 @@ namespace fusedloss {
 template <class T, int P>
 struct Terms {
   Vec<T> value;
-  Vec<T> grad[P], curvature[P];
+  Vec<T> grad[P];
+  Vec<T> curvature[P];              // the diagonal of the Fisher information
+  Vec<T> hessian[P * (P + 1) / 2];  // the lower triangle, by rows: 00, 10, 11, 20, 21, 22
 };
 
 struct ElementwiseLoss {
@@ -69,6 +71,7 @@ struct Fixed : ElementwiseLoss {
       terms.grad[p] = all.grad[p];
       terms.curvature[p] = all.curvature[p];
     });
+    for_each_constant<P*(P + 1) / 2>([&](auto i) FL_ALWAYS { terms.hessian[i] = all.hessian[i]; });
     return terms;
   }
 

@@ -6,9 +6,6 @@
 
 namespace fusedloss {
 
-// The operands of a linear kernel.
-enum { kHidden, kWeight, kBias };
-
 // The weight's and the bias's views step over the classes with strides[0].
 inline Grid grid_of(const View& view, Range classes, Range columns) {
   return part_of(Grid{view, view.data, 0, view.strides[0], 0, view.column_stride}, classes,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from fusedloss.formula.graph import Term, op
+from fusedloss._programs.graph import Term, op
 
 
 def _is_moderate(number: float) -> bool:
@@ -48,8 +48,8 @@ class Adjoint:
     def over(self, divisor: Term) -> Adjoint:
         if divisor.number and _is_moderate(self.factor / divisor.number):
             return replace(self, factor=self.factor * (1 / divisor.number))
-        quotient = self.term / divisor
-        return replace(self, term=op("where", self.term, quotient, 0) if self.masked else quotient)
+        quotient = op("over_or_zero" if self.masked else "divide", self.term, divisor)
+        return replace(self, term=quotient)
 
     def only_if(self, condition: Term) -> Adjoint:
         return Adjoint(op("where", condition, self.term, 0), self.factor, masked=True)

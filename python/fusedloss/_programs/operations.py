@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal, NamedTuple, TypeAlias
 
-from fusedloss.formula.adjoint import Adjoint
-from fusedloss.formula.graph import Term, op
+from fusedloss._programs.adjoint import Adjoint
+from fusedloss._programs.graph import Term, op
 
 # From the adjoint g, the operation's result and its operands, each operand's share of g.
 Derivative: TypeAlias = Callable[..., list[Adjoint | None]]
@@ -60,7 +60,19 @@ def _log_expit(g: Adjoint, out: Term, a: Term) -> list[Adjoint | None]:
 
 def _xlogy(g: Adjoint, out: Term, a: Term, b: Term) -> list[Adjoint | None]:
     """Where a is 0, b is a branch that was not taken."""
-    return [g.times(op("log", b)), replace(g.times(op("where", a, a / b, 0)), masked=True)]
+    return [g.times(op("log", b)), replace(g.times(op("over_or_zero", a, b)), masked=True)]
+
+
+def _times_or_zero(g: Adjoint, out: Term, a: Term, b: Term) -> list[Adjoint | None]:
+    return [g.times(b), replace(g, term=op("times_or_zero", a, g.term))]
+
+
+def _over_or_zero(g: Adjoint, out: Term, a: Term, b: Term) -> list[Adjoint | None]:
+    return [g.over(b), -replace(g, term=op("times_or_zero", out, g.term)).over(b)]
+
+
+def _tanh_slope(g: Adjoint, out: Term, a: Term) -> list[Adjoint | None]:
+    return [g.times(out * op("tanh", a) * -2)]
 
 
 _TABLE = [
@@ -93,9 +105,11 @@ _TABLE = [
     Operation("less_equal", 2, None, kinked_in=(0, 1), symbol="<="),
     Operation("equal", 2, None, kinked_in=(0, 1), symbol="=="),
     Operation("not_equal", 2, None, kinked_in=(0, 1), symbol="!="),
-    Operation("times_or_zero", 2, None, module=None),  # a b, but 0 wherever a is 0
-    Operation("multiply_add", 3, None, module=None),
-    Operation("tanh_slope", 1, None, module=None),
-    Operation("digamma", 1, None, module=None),
+    Operation("times_or_zero", 2, _times_or_zero, module=None),  # a b, but 0 wherever a is 0
+    Operation("over_or_zero", 2, _over_or_zero, module=None),
+    Operation("multiply_add", 3, lambda g, out, a, b, c: [g.times(b), g.times(a), g], module=None),
+    Operation("tanh_slope", 1, _tanh_slope, module=None),
+    Operation("digamma", 1, lambda g, out, a: [g.times(op("trigamma", a))], module=None),
+    Operation("trigamma", 1, None, module=None),  # nothing takes a third derivative
 ]
 OPERATIONS = {operation.name: operation for operation in _TABLE}

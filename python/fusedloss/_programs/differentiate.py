@@ -1,8 +1,8 @@
-"""Reverse-mode differentiation of a formula's graph, and whether the gradient is continuous."""
+"""Differentiation of a formula's graph, and whether the gradient is continuous."""
 
-from fusedloss.formula.adjoint import Adjoint
-from fusedloss.formula.graph import Graph, Nodes, Term, operands
-from fusedloss.formula.operations import OPERATIONS
+from fusedloss._programs.adjoint import Adjoint
+from fusedloss._programs.graph import Graph, Nodes, Term, operands
+from fusedloss._programs.operations import OPERATIONS
 
 
 def gradients(graph: Graph, result: int, inputs: list[int]) -> list[int]:
@@ -26,6 +26,28 @@ def gradients(graph: Graph, result: int, inputs: list[int]) -> list[int]:
 
     zero = Adjoint(graph.term(0))
     return [adjoints.get(position, zero).settled().position for position in inputs]
+
+
+def tangents(graph: Graph, results: list[int], seeds: dict[int, int]) -> list[int]:
+    """Adds the results' derivatives to the graph, as each input in `seeds` moves by its node.
+
+    Going forward, a branch that was not taken stays out by the same tests as in the results.
+    """
+    found = {node: Adjoint(Term(graph, seed), masked=True) for node, seed in seeds.items()}
+    for position in graph.needed_by(results):
+        sources = operands(graph.nodes[position])
+        derivative = OPERATIONS[graph.nodes[position][0]].derivative if sources else None
+        terms = [Term(graph, i) for i in (position, *sources)]
+        for place, source in enumerate(sources):
+            # A number's derivative multiplies a tangent just as it does an adjoint.
+            if (
+                derivative
+                and source in found
+                and (share := derivative(found[source], *terms)[place])
+            ):
+                found[position] = found[position] + share if position in found else share
+    zero = Adjoint(graph.term(0))
+    return [found.get(position, zero).settled().position for position in results]
 
 
 def is_smooth(nodes: Nodes) -> bool:

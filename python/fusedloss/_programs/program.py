@@ -1,9 +1,20 @@
 """Turns a formula's graph into the register program that the kernel runs."""
 
-from fusedloss._core.spec import Program
+from typing import NamedTuple
+
 from fusedloss._fusedloss import operations
-from fusedloss.formula.differentiate import gradients
-from fusedloss.formula.graph import LEAVES, Graph, Nodes, operands
+from fusedloss._programs.differentiate import gradients, tangents
+from fusedloss._programs.graph import LEAVES, Graph, Nodes, operands
+
+
+class Program(NamedTuple):
+    """A formula's register program. Registers hold the inputs, the constants, then temporaries."""
+
+    instructions: list[list[int]]  # operation, result and three arguments
+    constants: list[float]
+    results: list[int]  # the registers of the value and of each gradient
+    value_length: int  # the value needs only this many instructions
+    register_count: int
 
 
 def assemble(nodes: Nodes, output_count: int, *, differentiate: bool = True) -> Program:
@@ -12,6 +23,31 @@ def assemble(nodes: Nodes, output_count: int, *, differentiate: bool = True) -> 
     results = [len(nodes) - 1]
     if differentiate:
         results += gradients(graph, results[0], inputs[1:])
+    return _program_for(graph, inputs, results)
+
+
+def along_vector(program: Program) -> Program:
+    """For the gradient times a vector, whose members come before the outputs.
+
+    Its gradient in the outputs is the Hessian times that vector.
+    """
+    count, graph = len(program.results) - 1, Graph()
+    target, *inputs = (graph.add("input", i) for i in range(1 + 2 * count))
+    vector, outputs = inputs[:count], inputs[count:]
+    held = dict(enumerate([target, *outputs, *map(graph.constant, program.constants)]))
+    table = operations()
+    for code, result, *arguments in program.instructions:
+        name, arity = table[code]
+        held[result] = graph.add(name, *(held[register] for register in arguments[:arity]))
+    grads = [held[register] for register in program.results[1:]]
+    slope = graph.constant(0)
+    for member, grad in zip(vector, grads, strict=True):
+        slope = graph.add("add", slope, graph.add("times_or_zero", member, grad))
+    products = tangents(graph, grads, dict(zip(outputs, vector, strict=True)))
+    return _program_for(graph, [target, *inputs], [slope, *grads, *products])
+
+
+def _program_for(graph: Graph, inputs: list[int], results: list[int]) -> Program:
     # A result needs a register of its own: work in place overwrites the inputs.
     results = [
         graph.add("multiply", i, graph.constant(1)) if graph.nodes[i][0] in LEAVES else i

@@ -1,0 +1,4 @@
+"""Maximum likelihood for outputs that are linear in X.
+
+It needs SciPy and threadpoolctl, so only the estimators import it.
+"""

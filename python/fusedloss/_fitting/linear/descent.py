@@ -1,0 +1,233 @@
+"""Goes downhill on one set of rows, and says whether it has reached a minimum."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from fusedloss._core.arrays import Array
+from fusedloss._core.sparse import is_sparse
+from fusedloss._fitting.constants import Point, wolfe_step
+from fusedloss._fitting.curvature import measured_curvature
+from fusedloss._fitting.data import Data, counted
+from fusedloss._fitting.linear import blocks, metrics
+from fusedloss._fitting.linear.likelihood import Likelihood
+from fusedloss._fitting.linear.metrics import Memory, Metric
+from fusedloss._fitting.linear.survey import NotFinite, Survey
+from fusedloss._fitting.state import State
+
+_MOST_EXACT = 2000  # coordinates; past this, a Hessian takes too long to factor
+_MOST_STEPS = 3000
+_LONGEST = 2.0  # of a trial step, in the outputs' units
+_SMALL = 1e-5  # a step that no longer matters, in those units
+_NEAR = 0.03  # the distance within which a Hessian still holds
+
+# An output runs off to infinity, a spread shrinks to nothing, or the steps lead nowhere.
+Trouble: TypeAlias = Literal["runs off", "collapses", "stalls"]
+
+
+class Scales(NamedTuple):
+    """The natural sizes, which free a fit from the target's units."""
+
+    curvatures: Array  # each output's mean
+    units: Array  # of each output: 1 on a log scale, and else the size of a residual
+    dispersion: float  # of the loss
+
+    @classmethod
+    def of(cls, state: State) -> Scales:
+        grad, hess = row_curvatures(state)
+        unweighted = grad if state.weights is None else grad / state.weights[:, None]
+        sizes = np.array([state.mean(hess), state.mean(grad * unweighted)])
+        curvatures, squares = np.where((sizes > 0) & np.isfinite(sizes), sizes, 1)
+        if state.loss.spec.target.classifies:
+            unit = float(state.loss.spec.options.get("temperature", 1))  # type: ignore[arg-type]
+            return cls(curvatures, np.full(len(curvatures), unit), 1.0)
+        is_logarithm = [output.link == "log" for output in state.loss.spec.outputs]
+        units = np.where(is_logarithm, 1, np.sqrt(squares) / curvatures)
+        return cls(curvatures, units, float(squares[0] / curvatures[0]))
+
+
+def row_curvatures(state: State) -> tuple[Array, Array]:
+    """Each row's gradient, and a positive curvature for each of its outputs."""
+    grad, hess = state.grad_and_hess()
+    for column, output in enumerate(state.loss.spec.outputs):
+        if output.link is None or (column == 0 and not state.loss.spec.smooth):
+            unit = float(state.y.std()) or 1.0
+            hess[:, column] = measured_curvature(state, column, grad=grad[:, column], unit=unit)
+    return grad, hess
+
+
+class Outcome(NamedTuple):
+    theta: Array
+    steps: int
+    metric: Metric
+    trouble: Trouble | None = None
+    direction: Array | None = None  # in which it runs off
+
+
+class Descent:
+    """Newton's method, in which BFGS stands in for the Hessians that are not worth their time.
+
+    It has converged when the Newton step from a curvature that holds here gains nothing, and is
+    short too. Where the loss has no minimum, the gain fades while the step keeps its length.
+    """
+
+    def __init__(self, likelihood: Likelihood, survey: Survey, scales: Scales) -> None:
+        self.likelihood, self.survey, self.scales = likelihood, survey, scales
+        data, spec = likelihood.data, likelihood.loss.spec
+        rows, (outputs, width) = len(data.y), likelihood.is_free.shape
+        self.is_smooth = spec.smooth
+        self.has_hessian = self.is_smooth and likelihood.is_free.sum() <= _MOST_EXACT
+        # A penalty makes cross-entropy strictly convex, so there no Hessian need confirm a minimum.
+        self.is_sure = not self.is_smooth or (likelihood.alpha > 0 and spec.target.kind == "class")
+        # Rough nanoseconds, for how many steps a Hessian is worth.
+        each = data.X.nnz / rows if is_sparse(data.X) else width / 5
+        step = 6e4 + rows * outputs * (1 + 0.4 * each)
+        pairs = outputs * (outputs + 1) / 2
+        by_row = 8 + (each + each**2 / 2 if is_sparse(data.X) else width + width**2 / 30)
+        self.hessian_cost = (8e4 + rows * pairs * by_row + (outputs * width) ** 3 / 60) / step
+
+    def sizes(self, step: Array) -> Array:
+        """How far it moves each output, as a root mean square over the rows."""
+        gram = self.survey.gram
+        moved = step * self.survey.variances if gram is None else step @ gram
+        return np.asarray(np.sqrt(np.abs((moved * step).sum(1))) / self.scales.units)
+
+    @cached_property
+    def _few(self) -> Data:
+        return blocks.sample(self.likelihood.data, 5000)
+
+    def _guess(self, theta: Array, *, at_start: bool = False) -> Metric:
+        """The curvature here, without a Hessian."""
+        likelihood, gram = self.likelihood, self.survey.gram
+        if gram is not None:
+            scales = self.scales if at_start else Scales.of(likelihood.state(theta, self._few))
+            return metrics.from_gram(likelihood, gram, scales.curvatures)
+
+        def curvatures(block: Data) -> Array:
+            parts = (counted(piece) for piece in blocks.pieces(block))
+            return np.vstack([row_curvatures(likelihood.state(theta, x))[1] for x in parts])
+
+        rows = np.vstack(blocks.each_block(likelihood.data, curvatures))
+        return metrics.diagonal(likelihood, self.survey, rows, theta)
+
+    def _refreshed(self, theta: Array, *, wants_hessian: bool) -> Metric:
+        found = (
+            metrics.exact(self.likelihood, theta) if self.has_hessian and wants_hessian else None
+        )
+        return found or self._guess(theta)._replace(theta=theta)
+
+    def run(
+        self,
+        theta: Array,
+        *,
+        tolerance: float,
+        inherited: Metric | None = None,
+        patience: int = _MOST_STEPS,
+    ) -> Outcome:
+        """`tolerance` is for the gain, as a share of the dispersion.
+
+        A metric that is `inherited` comes from a sample of these rows, at its own minimum.
+        """
+        point = self.likelihood.at(theta)
+        if point.value == np.inf:
+            raise NotFinite
+        metric = inherited or self._guess(theta, at_start=True)
+        memory = Memory(theta.size, most=30 if self.is_smooth or theta.size > 1000 else 200)
+        steps, age, flats, last_gain, restarted_at = 0, 0, 0, np.inf, np.inf
+        while steps < patience:
+            step = -memory.solve(metric, point.grad)
+            gain, size = -np.vdot(point.grad, step), self.sizes(step).max()
+            scale = max(abs(point.value), 1e-3 * min(self.scales.dispersion, 1))
+            is_done = gain <= tolerance * self.scales.dispersion and size <= max(
+                _SMALL, np.sqrt(tolerance) * 3
+            )
+            is_flat = gain <= 1e-13 * scale and (size > _SMALL or gain > 0.25 * last_gain)
+            is_fresh = metric.theta is point.x
+
+            if is_done and self._holds(metric, point.x, is_inherited=metric is inherited):
+                away = self._off_the_saddle(point, metric)
+                if away is not None:
+                    point, steps = away, steps + 1
+                    continue
+                if self.is_smooth or point.value > restarted_at - 1e-9 * self.scales.dispersion:
+                    return Outcome(point.x + step, steps + 1, metric)
+            is_slow = self.has_hessian and gain > 0.05 * last_gain and age >= self.hessian_cost
+            if not is_fresh and (
+                is_done or is_slow or (is_flat and not self.is_sure) or not gain > 0
+            ):
+                wants_hessian = is_slow or self.survey.gram is not None
+                metric = self._refreshed(point.x, wants_hessian=wants_hessian)
+                memory.count, age, restarted_at = 0, 0, point.value
+                continue
+
+            flats = flats + 1 if is_flat else 0
+            new = None
+            if flats <= (3 if self.is_smooth else 20) and gain > 0:
+                trial = step * min(1, _LONGEST / size)
+                new = wolfe_step(
+                    self.likelihood.at,
+                    point,
+                    trial,
+                    noise=1e-9 * scale if self.is_smooth else -np.inf,
+                )
+            if new is None:
+                has_gained = point.value < restarted_at - 1e-9 * self.scales.dispersion
+                if not is_fresh and (self.is_smooth or has_gained):
+                    metric = self._refreshed(point.x, wants_hessian=True)
+                    memory.count, age, flats, restarted_at = 0, 0, 0, point.value
+                    continue
+                return Outcome(
+                    point.x, steps, metric, self._diagnosis(point, step, gain / scale), step
+                )
+            memory.add(new.x - point.x, new.grad - point.grad)
+            point, steps, age, last_gain = new, steps + 1, age + 1, gain
+            if steps % 50 == 0 and self._has_collapsed(point.x):
+                return Outcome(point.x, steps, metric, "collapses")
+        return Outcome(
+            point.x, steps, metric, "collapses" if self._has_collapsed(point.x) else "stalls"
+        )
+
+    def _holds(self, metric: Metric, theta: Array, *, is_inherited: bool) -> bool:
+        if self.is_sure:
+            return True
+        near = 10 * _NEAR if is_inherited else _NEAR
+        return metric.theta is not None and self.sizes(theta - metric.theta).max() <= near
+
+    def _off_the_saddle(self, point: Point, metric: Metric) -> Point | None:
+        """A lower point, if the Hessian has a negative direction, as where two components are one."""
+        if metric.downhill is None:
+            return None
+        unit = metric.downhill / self.sizes(metric.downhill).max()
+        for length in (1, -1, 0.25, -0.25, 0.03, -0.03):
+            trial = self.likelihood.at(point.x + length * unit)
+            if trial.value < point.value - 1e-9 * self.scales.dispersion:
+                return trial
+        return None
+
+    def _has_collapsed(self, theta: Array) -> bool:
+        """A spread that has shrunk to rounding error is no maximum, however flat the loss is there."""
+        if len(self.likelihood.loss.spec.outputs) == 1:
+            return False
+        likelihood, limit = self.likelihood, 1e18 * self.scales.curvatures[0]
+
+        def count(piece: Data) -> Array:
+            state = likelihood.state(theta, counted(piece))
+            return np.asarray(
+                np.sum(~(state._replace(weights=None).grad_and_hess()[1][:, 0] < limit))
+            )
+
+        return bool(blocks.total(likelihood.data, count))
+
+    def _diagnosis(self, point: Point, step: Array, relative_gain: float) -> Trouble | None:
+        """Of a point from which no step does better."""
+        if self._has_collapsed(point.x):
+            return "collapses"
+        if not self.is_smooth:  # its gradient need not vanish at its minimum
+            return None
+        if relative_gain > 1e-9:
+            return "stalls"
+        rounding = 1e-12 * self.sizes(point.x)
+        return "runs off" if (self.sizes(step) > np.maximum(10 * _SMALL, rounding)).any() else None
