@@ -44,10 +44,10 @@ def prepare_process(options: argparse.Namespace) -> None:
 def main() -> None:
     options = parse()
     prepare_process(options)
-    from bench import contest, fitting, front_ends, kernels, large, report, steps
+    from bench import contest, fitting, front_ends, kernels, large, regression, report, steps
 
     if options.random is None:
-        modules = kernels, steps, front_ends, large, fitting
+        modules = kernels, steps, front_ends, large, fitting, regression
         cases = [case for module in modules for case in module.cases(options)]
     else:
         cases = [*kernels.random_cases(options), *front_ends.random_cases(options)]

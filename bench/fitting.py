@@ -1,4 +1,4 @@
-"""Curvature for boosting, the estimators, and the methods that make predictions."""
+"""Curvature for boosting, and the methods that make predictions."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-import fusedloss as fl
 from bench.contest import OURS, STREAM, Case, Contender, Contest
 from bench.kernels import classes, samples
 from bench.stream import streaming
@@ -69,46 +68,6 @@ def curvature(dtype: str, order: str) -> Contest:
     )
 
 
-def linear_model(name: str, rows: int, columns: int) -> Contest:
-    """Each fit gives its predictions, which agree only if both have reached the optimum."""
-    from sklearn import linear_model as peers
-
-    from fusedloss._fitting.linear.solver import scipys_blas
-    from fusedloss.sklearn import LinearModel
-
-    rng, alpha = np.random.default_rng(0), 1e-4
-    X = rng.standard_normal((rows, columns))
-    signal = X @ rng.standard_normal((columns, 10)) / columns**0.5
-    loss, y, peer = {
-        "multinomial": (
-            fl.CrossEntropy(),
-            (2 * signal + rng.gumbel(size=signal.shape)).argmax(1),
-            partial(peers.LogisticRegression, C=1 / (alpha * rows)),
-        ),
-        "Poisson": (
-            fl.PoissonNLL(),
-            rng.poisson(np.exp(signal[:, 0])),
-            partial(peers.PoissonRegressor, alpha=alpha),
-        ),
-    }[name]
-
-    def fitted(model: Any) -> Contender:
-        def run() -> Any:
-            with scipys_blas().limit(limits=1):  # as LinearModel does; it helps its peers as much
-                model.fit(X, y)
-            return getattr(model, "predict_proba" if name == "multinomial" else "predict")(X[:100])
-
-        return run
-
-    entries = {
-        f"scikit-learn, {solver}": partial(fitted, peer(solver=solver, tol=1e-7, max_iter=1000))
-        for solver in ("lbfgs", "newton-cholesky")
-    }
-    return Contest(
-        {OURS: partial(fitted, LinearModel(loss, alpha)), **entries}, tolerance=1e-4, pause=0.2
-    )
-
-
 def methods(name: str, n: int) -> Contest:
     """Every other public method, beside the value with its gradient."""
     problem = classes("float32", n, 10) if name == "cross_entropy" else samples("float32", name, n)
@@ -149,17 +108,6 @@ def cases(options: Namespace) -> Iterator[Case]:
         "grad_and_hess, 10^6 x 2, as XGBoost passes it",
         partial(curvature, "float32", "C"),
     )
-    for name, rows, columns in [
-        ("multinomial", 200_000, 20),
-        ("multinomial", 3001, 57),
-        ("Poisson", 200_000, 20),
-    ]:
-        yield Case(
-            "fitting",
-            f"LinearModel, {name}, {rows:,} x {columns}",
-            partial(linear_model, name, rows, columns),
-            slow=True,
-        )
     names = (
         "mse heteroscedastic binary poisson gamma negative_binomial laplace student_t "
         "mixture cross_entropy"

@@ -23,6 +23,7 @@ PACKAGES = [
     "jax",
     "optax",
     "scikit-learn",
+    "glum",
     "dask",
     "lightgbm",
     "xgboost-cpu",

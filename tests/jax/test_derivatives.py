@@ -211,7 +211,7 @@ def mapped(function):
 @pytest.mark.parametrize("between", [jax.jit, jax.checkpoint, scanned, mapped])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("member", [0, 1])
-def test_a_second_derivative_is_refused(member, reduction, between, rng):
+def test_a_third_derivative_is_refused(member, reduction, between, rng):
     outputs, labels = BY_NAME["linear"].draw(rng, 2, np.float32)
 
     def total(x):
@@ -226,8 +226,8 @@ def test_a_second_derivative_is_refused(member, reduction, between, rng):
 
     for outer in (reverse, forward):
         for inner in (reverse, forward):
-            with pytest.raises(TypeError, match="no second derivative"):
-                jax.jit(outer(inner(between(total)))).lower(outputs[member])
+            with pytest.raises(TypeError, match="no third derivative"):
+                jax.jit(outer(forward(inner(between(total))))).lower(outputs[member])
 
 
 @pytest.mark.parametrize("argument", [1, 2, 3])
@@ -235,7 +235,7 @@ def test_only_the_outputs_have_a_derivative(argument):
     f, arguments = wrap(fl.MSE()), (jnp.ones(2), jnp.zeros(2), jnp.ones(2), 2.0)
     with pytest.raises(TypeError, match="stop_gradient"):
         jax.grad(f, argument)(*arguments)
-    with pytest.raises(TypeError, match="no second derivative"):
+    with pytest.raises(TypeError, match="stop_gradient"):
         jax.jacfwd(jax.grad(f), argument)(*arguments)
 
 

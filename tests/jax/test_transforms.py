@@ -230,7 +230,7 @@ def logits_to_loss(logits):
 
 
 REFUSED = {
-    "a second derivative": (jax.hessian(logits_to_loss), TypeError, "no second derivative"),
+    "a third derivative": (jax.jacfwd(jax.hessian(logits_to_loss)), TypeError, "no third"),
     "`jax.export`": (jax.export.export(jax.jit(logits_to_loss)), Exception, "host_callbacks"),
 }
 

@@ -89,8 +89,6 @@ def test_errors():
         jax.grad(
             lambda w: wrap(fl.LinearCrossEntropy(), "none")((logits, jnp.eye(3)), [0, 1], w).sum()
         )(jnp.ones(2))
-    with pytest.raises(TypeError, match="second derivative"):
-        jax.hessian(f)(logits, jnp.array([0, 1]))
 
 
 def test_class_weights_of_one_change_nothing():

@@ -106,14 +106,6 @@ def test_an_input_changed_in_place_does_not_change_the_gradient():
         values.sum().backward()
 
 
-def test_a_second_derivative_is_right_or_an_error():
-    x, label = torch.tensor([1.0, 3]), torch.tensor(0)
-    with pytest.raises(RuntimeError, match="second derivative"):
-        torch.autograd.functional.hessian(lambda x: flt.Loss(fl.CrossEntropy())(x, label), x)
-    hessian = torch.func.hessian(lambda x: flt.cross_entropy(x, label))(x)
-    assert_close(hessian, 0.1049935854 * np.array([[1, -1], [-1, 1]]), 1e-6)
-
-
 def test_forward_mode_is_never_silently_zero():
     with torch.autograd.forward_ad.dual_level():
         x = torch.autograd.forward_ad.make_dual(torch.zeros(1), torch.ones(1))

@@ -5,6 +5,7 @@ Each run also finds out who did the work, and the manual's table is held to the 
 
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,7 +49,9 @@ MANUAL = {
     "`torch.export`": Row(KERNEL, KERNEL),
     "`make_fx`": Row(KERNEL, KERNEL),
     "`torch.fx.symbolic_trace`": Row(TORCH, KERNEL),
-    "`create_graph=True`": Row(BOTH, REFUSED, "create_graph"),
+    "`create_graph=True`": Row(BOTH, KERNEL),
+    "a third derivative": Row(BOTH, REFUSED, "third derivative"),
+    "a vectorised Hessian": Row(BOTH, REFUSED, "batched backward"),
     "batched backward": Row(KERNEL, KERNEL),
     "forward mode": Row(TORCH, REFUSED, "forward-mode"),
     "`torch.func`": Row(TORCH, REFUSED, "torch.func"),
@@ -67,6 +70,8 @@ MANUAL = {
     MAKE_FX,
     FX,
     CREATE_GRAPH,
+    THIRD,
+    VECTORISED,
     BATCHED,
     FORWARD,
     FUNC,
@@ -120,7 +125,8 @@ USES = {
     "create_graph": Transform(t.penalty, CREATE_GRAPH),
     "batched_backward": Transform(t.batched_backward, BATCHED),
     "vmap_of_backward": Transform(t.vmap_of_backward, BATCHED),
-    "batched_hessian": Transform(t.batched_hessian, CREATE_GRAPH),
+    "batched_hessian": Transform(t.batched_hessian, VECTORISED),
+    "third": Transform(partial(t.penalty, order=3), THIRD),
     "forward_mode": Transform(t.forward_mode, FORWARD),
     "grad": Transform(t.func_grad, FUNC),
     "jvp": Transform(t.func_jvp, FUNC),
@@ -229,6 +235,8 @@ def expected_workers(case, names):
 
 def refused_families(case, names):
     families = [ALL[name].row.family for name in names if ALL[name].row.loss == REFUSED]
+    if case.name == "Loss_mixture" and {*names} & {"create_graph", "third", "batched_hessian"}:
+        families += ["create_graph"]
     if case.name == "Loss_layer":  # its gradient needs one upstream gradient before the sum
         families += ["batched backward"] * ("batched_backward" in names)
         families += ["torch.func"] * ("vmap_of_backward" in names)

@@ -227,14 +227,16 @@ def detecting_anomalies():
         yield
 
 
-def penalty(function, inputs, constants):
-    """Differentiates the gradient, by the inputs and by the upstream gradient, and then again."""
+def penalty(function, inputs, constants, *, order=2):
+    """Differentiates the gradient, by the inputs and by the upstream gradient."""
     inputs = leaves(inputs)
     value = function(*inputs, *constants)
     (upstream,) = leaves([pattern(value)])
     first = torch.autograd.grad(value, inputs, upstream, create_graph=True)
     total = value.sum() + sum(x.square().sum() for x in first)
     second = torch.autograd.grad(total, (*inputs, upstream), create_graph=True)
+    if order == 2:
+        return *first, *second
     third = torch.autograd.grad(sum(x.square().sum() for x in second), inputs)
     return *first, *second, *third
 

@@ -70,6 +70,13 @@ def _starts_that_use_every_output(loss: Loss, sample: Sample) -> list[Array]:
     return list(itertools.islice(filter(feels_all, ranked), 3 * _STARTS))
 
 
+def _is_spike(loss: Loss, sample: Sample, outputs: Array) -> bool:
+    """Whether a component has shrunk onto a row or two, where a mixture's loss has no bound."""
+    with np.errstate(all="ignore"):
+        least, low, high = np.quantile(loss(outputs, sample.y, reduction="none"), [0, 0.05, 0.95])
+        return bool(low - least > 10 * (high - low))
+
+
 def best_constant(loss: Loss, sample: Sample) -> Array:
     """The constant outputs at a minimum of the loss over the whole sample."""
     few, on_all = sample.thinned(_SEARCH_ROWS), MeanLoss(loss, sample)
@@ -84,4 +91,5 @@ def best_constant(loss: Loss, sample: Sample) -> Array:
         raise ValueError("found no constant outputs with a finite loss and gradient")
     # A fit to a few rows may be infinite on another, so the best start itself stays in the running.
     candidates = [*(minimise(loss, few, start) for start in starts), starts[0]]
-    return minimise(loss, sample, min(candidates, key=lambda x: on_all.at(x).value))
+    best = min(candidates, key=lambda x: (is_large and _is_spike(loss, few, x), on_all.at(x).value))
+    return minimise(loss, sample, best)

@@ -88,7 +88,8 @@ class AfterLayer(Loss):
         Examples
         --------
         >>> import fusedloss as fl
-        >>> fl.Linear(fl.PoissonNLL()).distribution(([[0.0], [1.0]], [[2.0]])).mean().round(2).tolist()
+        >>> layer = [[0.0], [1.0]], [[2.0]]
+        >>> fl.Linear(fl.PoissonNLL()).distribution(layer).mean().round(2).tolist()
         [1.0, 7.39]
         """
         return self._inner.distribution(self._inner_outputs(outputs, "float64"))
@@ -178,7 +179,7 @@ class Linear(AfterLayer):
     Parameters
     ----------
     loss : Loss
-        A loss of independent samples, formulas included, or `CrossEntropy`, which then takes labels.
+        A loss of independent samples, formulas included, or `CrossEntropy`, with labels.
     precision : {"highest", "high", "medium"}, optional
         The error that is permitted in a product with many classes. Every level now computes as
         `"highest"` does, in float32 or float64.
@@ -187,7 +188,8 @@ class Linear(AfterLayer):
     --------
     >>> import fusedloss as fl
     >>> X, weight, bias = [[1.0, 0.0], [1.0, 2.0]], [[0.0, 0.0]], [0.0]
-    >>> value, grads = fl.Linear(fl.PoissonNLL()).value_and_grad((X, weight, bias), [0, 3], wrt=(1, 2))
+    >>> loss = fl.Linear(fl.PoissonNLL())
+    >>> value, grads = loss.value_and_grad((X, weight, bias), [0, 3], wrt=(1, 2))
     >>> round(value, 4), grads[1].round(4).tolist(), grads[2].round(4).tolist()
     (1.8959, [[-0.5, -2.0]], [-0.5])
     """

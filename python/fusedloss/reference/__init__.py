@@ -138,7 +138,7 @@ def _after_layer(
     terms = _terms(loss, np.reshape(target, samples), list(outputs))
 
     def grads(factor: Any) -> list[Any]:
-        g = np.stack(terms.grads(factor), -1).reshape(-1, len(outputs))
+        g = np.stack(terms.grads(factor)[: len(outputs)], -1).reshape(-1, len(outputs))
         live = _times(1.0 * (factor != 0).reshape(-1, 1), X.reshape(len(g), X.shape[-1]))
         by_x = (g[:, :fed] @ weight).reshape(X.shape)
         return [by_x, g[:, :fed].T @ live, g.sum(0), g[:, 0].reshape(samples)]

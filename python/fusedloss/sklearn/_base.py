@@ -360,4 +360,6 @@ class LikelihoodModel(PicklesByPublicName, BaseEstimator):  # type: ignore[misc]
         else:
             # scikit-learn's checks would read the score as an R squared.
             tags.estimator_type, tags.regressor_tags = "regressor", RegressorTags(poor_score=True)
+            is_loss = isinstance(self.loss, Loss)  # else `fit` names the mistake
+            tags.target_tags.positive_only = is_loss and self.loss.spec.target.support.low >= 0
         return tags

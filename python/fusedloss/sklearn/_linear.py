@@ -45,8 +45,8 @@ class LinearModel(LikelihoodModel):
     """Maximum likelihood with every output linear in X, which need not be standardised.
 
     It minimises the mean loss plus `alpha / 2` times the sum of the squared coefficients. It is a
-    classifier if the loss's target is a class, and otherwise a regressor. X is never copied, and may
-    be a memory map or a Dask array. A DataFrame's categories and strings are encoded one-hot.
+    classifier if the loss's target is a class, and otherwise a regressor. X is never copied, and
+    may be a memory map or a Dask array. A DataFrame's categories and strings are encoded one-hot.
 
     Parameters
     ----------

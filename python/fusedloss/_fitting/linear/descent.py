@@ -197,7 +197,7 @@ class Descent:
         return metric.theta is not None and self.sizes(theta - metric.theta).max() <= near
 
     def _off_the_saddle(self, point: Point, metric: Metric) -> Point | None:
-        """A lower point, if the Hessian has a negative direction, as where two components are one."""
+        """A lower point, along a negative curvature, as where two components are one."""
         if metric.downhill is None:
             return None
         unit = metric.downhill / self.sizes(metric.downhill).max()
@@ -208,7 +208,7 @@ class Descent:
         return None
 
     def _has_collapsed(self, theta: Array) -> bool:
-        """A spread that has shrunk to rounding error is no maximum, however flat the loss is there."""
+        """A spread of the size of rounding error is no maximum, however flat the loss is there."""
         if len(self.likelihood.loss.spec.outputs) == 1:
             return False
         likelihood, limit = self.likelihood, 1e18 * self.scales.curvatures[0]

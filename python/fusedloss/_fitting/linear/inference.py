@@ -45,7 +45,7 @@ class Fit:
         return int(is_free.sum() - self.likelihood.has_common_shift * is_free[0].sum())
 
     def covariance(self, *, robust: bool) -> Array:
-        """Of each output's intercept and coefficients in turn, with 0 for those that are not fitted."""
+        """Of each output's intercept and coefficients in turn, with 0 where none is fitted."""
         likelihood = self.likelihood
         hessian = likelihood.hessian(self.theta)
         inverse = _inverse(likelihood.without_common_shift(hessian))

@@ -104,7 +104,7 @@ class Likelihood:
         return rows, self.columns.features(rows.X)
 
     def weighted_gram(self, theta: Array, blocks_of: Any = row_hessians) -> Array:
-        """The sum over the rows of (a symmetric block) ⊗ (features features'), over the total weight.
+        """The sum over the rows of a symmetric block ⊗ (features features'), over their weight.
 
         `blocks_of(loss, table, y, weights)` gives the lower triangles, as `row_hessians` does.
         """

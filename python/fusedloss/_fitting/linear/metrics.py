@@ -1,4 +1,4 @@
-"""Stand-ins for the inverse Hessian, from the cheapest to the exact one, and BFGS on top of them."""
+"""Stand-ins for the inverse Hessian, from cheap to exact, and BFGS on top of them."""
 
 from __future__ import annotations
 

@@ -115,6 +115,8 @@ def _descend(loss: Loss, data: Data, *, alpha: float, is_shared: Array) -> tuple
         few = counted(without_x)
     start = _start(loss, data, few)
     scales = Scales.of(start)
+    is_small = len(data.y) * (1 + data.X.shape[1]) * len(is_shared) < 1e6
+    tolerance = _SMALL_TOLERANCE if is_small else _TOLERANCE
     ridge = 1e-2 * alpha / scales.curvatures.max()
 
     def descent_on(rows: Data, found: Any) -> Descent:
@@ -135,13 +137,10 @@ def _descend(loss: Loss, data: Data, *, alpha: float, is_shared: Array) -> tuple
             if rough.trouble is None or not loss.spec.smooth:
                 descent = descent_on(data, found)
                 try:
-                    outcome = descent.run(rough.theta, tolerance=_TOLERANCE, inherited=rough.metric)
+                    outcome = descent.run(rough.theta, tolerance=tolerance, inherited=rough.metric)
                 except NotFinite:  # the sample's fit overflows on a row that it has not seen
                     continue
                 return descent, outcome._replace(steps=rough.steps + outcome.steps)
 
     descent = descent_on(data, survey(data, ridge=ridge, is_sample=False))
-    is_small = len(data.y) * descent.likelihood.is_free.size < 1e6
-    return descent, descent.run(
-        constant(descent), tolerance=_SMALL_TOLERANCE if is_small else _TOLERANCE
-    )
+    return descent, descent.run(constant(descent), tolerance=tolerance)

@@ -129,7 +129,7 @@ class NotFinite(ValueError):
 def _whitened(
     data: Data, columns: Columns, *, covariance: Array, variances: Array, has_ridge: bool
 ) -> tuple[Columns, Array]:
-    """A basis of the directions in which the rows differ, by more than their rounding, and `to_basis`.
+    """A basis of the directions in which the rows differ beyond rounding, and `to_basis`.
 
     A Gram matrix loses a direction whose size is under 1e-8, so small ones are measured again.
     """
