@@ -37,7 +37,7 @@ def declaring(declared):
         (fl.MSE(), {"options": {"curvature": 2}}, r"takes \(curvature, constant\)"),
         (fl.PoissonNLL(), {"target": spec.POSITIVE}, "takes a regression target"),
         (fl.PoissonNLL(), {"target": spec.CLASS}, "takes a regression target"),
-        (SQUARES, {"outputs": (spec.Output("x"),) * 17}, "declares the outputs"),
+        (SQUARES, {"outputs": (spec.Output("x"),) * 33}, "declares the outputs"),
         (SQUARES, {"outputs": (spec.Output("x"),) * 2}, "does not fit"),
         (SQUARES, {"options": {"program": PROGRAM._replace(register_count=2)}}, "does not fit"),
         (SQUARES, {"options": {"program": PROGRAM._replace(value_length=99)}}, "does not fit"),

@@ -105,7 +105,9 @@ def test_predictions_and_pickles(entry, rng):
     (X, weight, bias, _), y = layer_for(entry, rng, 20, 3)
     loss, outputs = pickle.loads(pickle.dumps(fl.Linear(entry.loss))), X @ weight.T + bias
     assert_close(loss((X, weight, bias), y), entry.loss(outputs, y), 1e-12)
-    assert_close(loss.mode((sparse.csr_array(X), weight, bias)), entry.loss.mode(outputs), 1e-12)
+    assert_close(
+        loss.mode((sparse.csr_array(X), weight, bias)), entry.loss.mode(outputs).ravel(), 1e-12
+    )
 
 
 def test_the_short_spelling(rng):

@@ -116,7 +116,7 @@ def _read_polars_column(column: Any, name: str) -> Array:
 
 
 def _read_pandas_column(column: Any, name: str) -> Array:
-    import pandas as pd  # type: ignore[import-untyped]
+    import pandas as pd
 
     kind = column.dtype
     if isinstance(kind, np.dtype):

@@ -26,7 +26,7 @@ class Layer(NamedTuple):
     def of(cls, spec: Spec, members: Any, dtype: str) -> Layer:
         """From members whose shapes have been checked."""
         X, weight, bias, offset = (
-            x.tocsr() if is_sparse(x) else None if x is None else as_array(x, "outputs")
+            None if x is None else x.tocsr() if is_sparse(x) else as_array(x, "outputs")
             for x in (*members, None, None)[:4]
         )
         if isinstance(X, np.ndarray):

@@ -236,7 +236,7 @@ class Loss(PicklesByPublicName):
         """
         from fusedloss._core.hessians import hessian_product  # which builds on this class
 
-        options = {"sample_weight": sample_weight, "normalizer": normalizer}
+        options: dict[str, Any] = {"sample_weight": sample_weight, "normalizer": normalizer}
         return hessian_product(self, outputs, target, vector, reduction=reduction, **options)
 
     @property

@@ -28,7 +28,7 @@ def compressed_rows(data: Any) -> tuple[Array, Array, Array, Array] | None:
     index_type = np.int32 if matrix.indices.dtype == matrix.indptr.dtype == np.int32 else np.int64
     return (
         stand_in(matrix.shape, values.dtype),
-        np.require(values, value_type, "CA"),
-        np.require(matrix.indices, index_type, "CA"),
-        np.require(matrix.indptr, index_type, "CA"),
+        np.require(values, value_type, ["C", "A"]),
+        np.require(matrix.indices, index_type, ["C", "A"]),
+        np.require(matrix.indptr, index_type, ["C", "A"]),
     )

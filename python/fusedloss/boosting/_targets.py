@@ -66,8 +66,8 @@ def _evening(state: State, *, grad: Array, hess: Array, own: Array, at_kinks: bo
     Trees weighted by precision neglect the rows that have a wide spread, so the spread absorbs what
     the location should have learned. Equal weights chase the noise in those same rows. So each
     precision goes half of the way to the mean. A kinked loss's slope says nothing of an error's
-    size, so its slopes are made equal, and then go half of the way to the spread. The factors do not
-    depend on the target, so the best location stays the same.
+    size, so its slopes are made equal, and then go half of the way to the spread. The factors do
+    not depend on the target, so the best location stays the same.
     """
     weights = 1.0 if state.weights is None else state.weights
     if state.loss.spec.outputs[0].link is None:

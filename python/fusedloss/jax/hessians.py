@@ -1,6 +1,7 @@
 """The tangents of gradients, from the loss's own Hessian."""
 
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -76,10 +77,10 @@ class _Product(Operation):
 
 
 def _fill(call: Call, results: list[Any], buffers: Any) -> None:
-    leaves, tree = jax.tree.flatten(buffers)
-    leaves = [np.broadcast_to(x, (*call.items, *x.shape[len(call.items) :])) for x in leaves]
+    count = len(call.items)
+    buffers = jax.tree.map(lambda x: np.broadcast_to(x, (*call.items, *x.shape[count:])), buffers)
     for item in np.ndindex(call.items):
-        arrays, upstream, vector = tree.unflatten([x[(*item, ...)] for x in leaves])
+        arrays, upstream, vector = jax.tree.map(itemgetter((*item, ...)), buffers)
         products = hessian_product(
             call.loss,
             call.structured(arrays.members),

@@ -97,15 +97,19 @@ def into_hidden(call: Call, arrays: Arrays, tangents: Sequence[Any]) -> tuple[Ar
     return arrays._replace(members=tuple(members)), tangents
 
 
-def jvp_where_given(function: Callable[[Any], Any], arguments: Any, tangents: Any) -> Any:
+def jvp_where_given(
+    function: Callable[[Any], Any], arguments: Any, tangents: Any
+) -> tuple[Any, Any]:
     """`jax.jvp`, in which an argument whose tangent is None is a constant."""
+    tree: Any
     leaves, tree = jax.tree.flatten(arguments)
     given = {place: x for place, x in enumerate(tree.flatten_up_to(tangents)) if x is not None}
 
     def of_moving(moving: dict[int, Any]) -> Any:
         return function(tree.unflatten([moving.get(place, x) for place, x in enumerate(leaves)]))
 
-    return jax.jvp(of_moving, ({place: leaves[place] for place in given},), (given,))
+    results, moves = jax.jvp(of_moving, ({place: leaves[place] for place in given},), (given,))
+    return results, moves
 
 
 def _side_by_side(parts: Sequence[Any]) -> Any:

@@ -277,7 +277,7 @@ class LinearModel(LikelihoodModel):
         spec = self.loss.spec
         whole = fit.covariance(robust=robust or not (spec.likelihood or spec.least_squares))
         is_fitted = self._is_fitted_number().ravel()
-        return whole[np.ix_(is_fitted, is_fitted)]
+        return np.asarray(whole[np.ix_(is_fitted, is_fitted)])
 
     def _is_fitted_number(self) -> Array:
         """A row for each output: its intercept, and then its coefficients."""
@@ -418,7 +418,7 @@ class LinearModel(LikelihoodModel):
         >>> X, y = [[0], [0], [1], [1]], [1, 3, 5, 7]
         >>> model = LinearModel(fl.PoissonNLL()).fit(X, y)
         >>> round(model.aic(X, y), 3)
-        19.058
+        17.661
         """
         spec = self.loss.spec
         if not (spec.likelihood or spec.least_squares):

@@ -10,7 +10,7 @@ from torch import Tensor
 from fusedloss._core.hessians import has_hessian, hessian_product
 from fusedloss.torch import _internals
 from fusedloss.torch._call import Call, as_arrays, as_number, evaluate
-from fusedloss.torch._tensors import as_numpy, as_tensor
+from fusedloss.torch._tensors import as_numpy, as_plain, as_tensor
 from fusedloss.torch._twins import refusal
 
 
@@ -50,6 +50,7 @@ class _Product(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         call, upstream, needed = job
         _check_readable([x for x in (by_upstream, *vector) if x is not None])
+        by_upstream, vector = as_plain(by_upstream), tuple(map(as_plain, vector))
         ctx.set_materialize_grads(False)
         ctx.call, ctx.upstream, ctx.guard = call, upstream, guard
         ctx.given = [member for member, x in enumerate(vector) if x is not None]

@@ -26,7 +26,7 @@ from fusedloss.torch._hessians import has_second_derivative, through_gradients
 from fusedloss.torch._kept import check_unchanged
 from fusedloss.torch._losses import is_widened_by_autocast
 from fusedloss.torch._scaling import sample_shape, scaled, without_broadcasting
-from fusedloss.torch._tensors import PLAIN_TYPES, UnreadableError, as_value
+from fusedloss.torch._tensors import PLAIN_TYPES, UnreadableError, as_plain, as_value
 from fusedloss.torch._tracing import planned
 from fusedloss.torch._twins import (
     CREATE_GRAPH,
@@ -95,8 +95,7 @@ def _on_cpu(
     tensors: list[Tensor], upstream: Tensor | None, wrt: list[int], *fields: Any
 ) -> list[Tensor]:
     form = Form(*fields)
-    # A subclass that gets this far holds its elements as any tensor does.
-    tensors = [x if type(x) in PLAIN_TYPES else x.as_subclass(Tensor) for x in tensors]
+    tensors = [*map(as_plain, tensors)]
     call = unflatten(tensors, form)
     try:
         arrays = as_arrays(call)
@@ -298,6 +297,7 @@ def _through_hessian(
     ctx: Any, inputs: Sequence[Any], by_grads: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
     """For each input, what reaches it through the gradients."""
+    inputs = [*map(as_plain, inputs)]
     call, by_member = unflatten(inputs[1:], ctx.form), dict(zip(ctx.made, by_grads, strict=True))
     vector = [by_member.get(member) for member in range(len(call.outputs))]
     by_upstream, *products = through_gradients(call, inputs[0], vector, ctx.needed)

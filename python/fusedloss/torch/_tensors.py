@@ -20,6 +20,11 @@ class UnreadableError(RuntimeError):
     """A tensor's elements do not lie in the CPU's memory as an array's would."""
 
 
+def as_plain(x: Any) -> Any:
+    """Without its subclass, which must hold its elements as any tensor does. None stays None."""
+    return x if x is None or type(x) in PLAIN_TYPES else x.as_subclass(Tensor)
+
+
 def as_numpy(operand: Any) -> Any:
     """A view of a tensor, for the length of one call. A Python number stays one, as does None."""
     if type(operand) not in PLAIN_TYPES:

@@ -1,7 +1,7 @@
 """For cross-entropy.
 
-With x the logits after the temperature and the cap, a row's loss is m logsumexp(x) + z logsumexp(x)²
-plus terms that are linear in x. So for p = softmax(x), its Hessian in x is
+With x the logits after the temperature and the cap, a row's loss is
+m logsumexp(x) + z logsumexp(x)², plus linear terms. So for p = softmax(x), its Hessian in x is
 
     (m + 2 z logsumexp(x)) (diag(p) - p p') + 2 z p p'.
 """
@@ -82,13 +82,11 @@ def _coefficients(request: Request, logits: Array, denominator: Fraction) -> tup
             total = 1
         if smoothing := options["label_smoothing"]:
             unmasked = logits != -np.inf
-            own = (1 - smoothing) * own + smoothing * total * (unmasked @ by_class) / unmasked.sum(
-                1
-            )
+            spread_evenly = total * (unmasked @ by_class) / unmasked.sum(1)
+            own = (1 - smoothing) * own + smoothing * spread_evenly
         factors = factors if upstream is None else factors * upstream
-        return np.where(live, factors * own, 0), np.where(
-            live, factors * options["z_loss"] * counts, 0
-        )
+        masses, z = factors * own, factors * options["z_loss"] * counts
+    return np.where(live, masses, 0), np.where(live, z, 0)
 
 
 def _of_rows(

@@ -139,7 +139,7 @@ class Descent:
         steps, age, flats, last_gain, restarted_at = 0, 0, 0, np.inf, np.inf
         while steps < patience:
             step = -memory.solve(metric, point.grad)
-            gain, size = -np.vdot(point.grad, step), self.sizes(step).max()
+            gain, size = -float(np.vdot(point.grad, step)), self.sizes(step).max()
             scale = max(abs(point.value), 1e-3 * min(self.scales.dispersion, 1))
             is_done = gain <= tolerance * self.scales.dispersion and size <= max(
                 _SMALL, np.sqrt(tolerance) * 3

@@ -84,6 +84,7 @@ def survey(
     """
     width = data.X.shape[1]
     has_gram = width <= most_columns and not (is_sparse(data.X) and ridge)
+    gram: Array | None
     if has_gram and not is_sparse(data.X):
         # Any centre that is near the mean will do, and the Gram matrix has the variances.
         columns = Columns(_rough_mean(data))
