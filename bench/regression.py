@@ -1,5 +1,6 @@
 """`LinearModel` beside glum and scikit-learn, and `Linear` as a log density."""
 
+import time
 import tracemalloc
 import warnings
 from argparse import Namespace
@@ -15,6 +16,7 @@ from bench.contest import OURS, STREAM, Case, Contender, Contest
 from bench.stream import streaming
 
 ALPHA = 1e-6
+PATIENCE = 4  # seconds for a fit that falls short, after which that peer is left out
 TOLERANCES = (1e-3, 1e-4, 1e-5, 1e-6, 1e-8)
 # Each loss is the peers' half deviance plus a constant, so `alpha` means the same to all.
 LOSSES = {
@@ -53,8 +55,8 @@ def target(name: str, signal: np.ndarray, rng: np.random.Generator) -> np.ndarra
     return rng.poisson(mean).astype(float) if name == "Poisson" else rng.gamma(2, mean / 2)
 
 
-def peers(name: str, rows: int) -> dict[str, Callable[[float], Any]]:
-    """Each makes a model from a tolerance."""
+def peers(name: str, rows: int, *, is_scaled: bool) -> dict[str, Callable[[float], Any]]:
+    """Each makes a model from a tolerance. Conjugate gradients crawl unless X `is_scaled`."""
     from sklearn import linear_model
 
     def scikit_learn(solver: str, tolerance: float) -> Any:
@@ -71,7 +73,9 @@ def peers(name: str, rows: int) -> dict[str, Callable[[float], Any]]:
             family=family, alpha=ALPHA, solver=solver, gradient_tol=tolerance
         )
 
-    solvers = ["lbfgs", "newton-cholesky"] + ["newton-cg"] * (name in ("logistic", "multinomial"))
+    solvers = ["lbfgs", "newton-cholesky"] + ["newton-cg"] * (
+        name in ("logistic", "multinomial") and is_scaled
+    )
     found = {f"scikit-learn, {x}": partial(scikit_learn, x) for x in solvers}
     if name != "multinomial":
         found |= {f"glum, {x}": partial(glum, x) for x in ("irls-ls", "lbfgs")}
@@ -102,9 +106,10 @@ def fit(name: str, kind: str, rows: int, columns: int) -> Contest:
 
     def contender(make: Callable[[float], Any]) -> Contender:
         for model in map(make, TOLERANCES):
+            start = time.perf_counter()
             if objective(fitted(model)) <= goal:
                 return lambda model=model: bool(fitted(model))
-            if np.max(model.n_iter_) >= model.max_iter:
+            if np.max(model.n_iter_) >= model.max_iter or time.perf_counter() - start > PATIENCE:
                 break
         return lambda: False
 
@@ -115,7 +120,8 @@ def fit(name: str, kind: str, rows: int, columns: int) -> Contest:
         tracemalloc.stop()
         return {"our arrays at their peak": f"{peak / 1e6:.0f} MB"}
 
-    entries = {peer: partial(contender, make) for peer, make in peers(name, rows).items()}
+    makers = peers(name, rows, is_scaled="badly scaled" not in kind)
+    entries = {peer: partial(contender, make) for peer, make in makers.items()}
     return Contest(
         {OURS: lambda: lambda: bool(fitted(ours)), **entries},
         pause=0.1,

@@ -114,6 +114,30 @@ def test_a_repeated_column_has_no_error_of_its_own():
     assert_close(model.aic(twice, y), plain.aic(X, y), 1e-12)
 
 
+def test_all_the_levels_of_a_category_replace_the_intercept(rng):
+    X, y = np.c_[np.eye(3)[rng.integers(3, size=50)], rng.random(50)], rng.random(50)
+    errors = LinearModel(fl.MSE()).fit(X, y).summary(X, y)["std_error"]
+    assert list(errors.dropna().index) == ["x3"]
+
+
+@each_covariance
+def test_proportions(robust, rng):
+    X, trials = rng.normal(size=(100, 1)), rng.integers(5, 50, 100)
+    y = rng.binomial(trials, rng.beta(2, 2, 100)) / trials
+    peer = sm.GLM(y, sm.add_constant(X), sm.families.Binomial(), var_weights=trials)
+    model = LinearModel(fl.BinaryCrossEntropy()).fit(X, y, trials)
+    expected = peer.fit(cov_type="HC0" if robust else "nonrobust", tol=1e-14).cov_params()
+    assert_close(model.covariance(X, y, trials, robust=robust), expected, 1e-6)
+
+
+def test_it_must_be_the_fit_that_is_summarised():
+    X, y = data_set("stackloss")
+    with pytest.raises(ValueError, match="sample_weight"):
+        LinearModel(fl.MSE()).fit(X, y, 2).summary(X, y)
+    with pytest.raises(ValueError, match="alpha=0"):
+        LinearModel(fl.MSE(), alpha=1).fit(X, y).set_params(alpha=0).summary(X, y)
+
+
 @pytest.mark.parametrize("method", ["summary", "covariance", "aic"])
 def test_what_has_no_errors(method):
     X, y = data_set("stackloss")

@@ -73,6 +73,61 @@ def test_separation_is_named(loss, x, y):
     LinearModel(loss, alpha=1e-3).fit(np.c_[x], y)
 
 
+@pytest.mark.parametrize(
+    ("formula", "x", "y"),
+    [
+        (
+            lambda y, z: np.maximum(z, 0) - y * z + np.log1p(np.exp(-abs(z))),
+            [1, 2, 3, 4],
+            [0, 0, 1, 1],
+        ),
+        (lambda y, z: np.exp(np.minimum(z, 50)) - y * z, [0, 0, 1, 1], [2, 3, 0, 0]),
+    ],
+)
+def test_separation_under_a_formula_that_is_not_smooth(formula, x, y):
+    model = LinearModel(fl.from_formula(formula))
+    with pytest.warns(ConvergenceWarning, match="separation"):
+        model.fit(np.c_[x], y)
+    model.fit(np.c_[x], np.take(y, [0, 2, 1, 3]))
+
+
+def test_a_class_of_no_weight_has_no_best_intercept(rng):
+    with pytest.warns(ConvergenceWarning):
+        LinearModel(fl.CrossEntropy(class_weight=[1, 1, 0])).fit(
+            rng.random((30, 1)), [0, 1, 2] * 10
+        )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_spread_that_reaches_zero_is_a_warning(seed):
+    rng = np.random.default_rng(seed)
+    X = np.c_[rng.normal(size=(500, 2)), np.arange(500) < 1]
+    with pytest.warns(ConvergenceWarning):
+        LinearModel(fl.HeteroscedasticNLL(spread="std")).fit(
+            X, X @ [1, 2, 0] + rng.normal(size=500)
+        )
+
+
+def test_a_maximum_within_rounding_gives_no_warning(rng):
+    X, y = counts(rng, 50, 3)
+    assert_close(LinearModel(POISSON).fit(X, np.full(50, 2)).intercept_, np.log(2), 1e-14)
+    far, near = (LinearModel(fl.MSE()).fit(X, y + shift) for shift in (1.7e12, 0))
+    assert_close(far.coef_, near.coef_, 1e-3)
+
+
+@pytest.mark.parametrize("alpha", [1e-10, 1e-4])
+def test_a_sparse_ridge_with_more_columns_than_rows(alpha, rng):
+    X, y = rng.normal(size=(30, 200)) * np.logspace(-3, 4, 200), rng.normal(size=30)
+    peer = linear_model.Ridge(15 * alpha, solver="svd").fit(X, y)
+    assert_close(LinearModel(fl.MSE(), alpha).fit(sparse.csr_array(X), y).coef_, peer.coef_, 1e-6)
+
+
+def test_a_ridge_shares_among_huge_columns_beside_small_ones(rng):
+    x, level = rng.normal(size=500), rng.integers(4, size=500)
+    model = LinearModel(fl.MSE(), 0.01).fit(np.c_[1e9 * x, 2e9 * x, np.eye(4)[level]], x + level)
+    assert_close(model.coef_[1] / model.coef_[0], 2, 1e-6)
+
+
 def test_a_shape_that_runs_off_is_named(rng):
     model = LinearModel(fl.NegativeBinomialNLL(), shared=["log_size"])
     with pytest.warns(ConvergenceWarning, match="log_size runs off"):

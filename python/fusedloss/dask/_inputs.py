@@ -20,6 +20,7 @@ from dask.delayed import delayed
 from dask.layers import ArraySliceDep
 
 from fusedloss._core.arrays import Array, as_array, stand_in
+from fusedloss._core.sparse import is_sparse
 
 da: Any = dask.array
 
@@ -143,6 +144,8 @@ def _partition_as_array(partition: Any, name: str, dtype: Any) -> Array:
 
 def unread(data: Any, name: str) -> Any:
     """A Dask array or a `Store` for data that is not in memory. Other data is left as it is."""
+    if is_sparse(data):
+        raise TypeError(f"{name} is a sparse matrix, which Dask cannot split; call the loss itself")
     if hasattr(data, "to_dask_array"):
         return _from_frame(data, name)
     if is_dask_collection(data) and isinstance(getattr(data, "data", None), da.Array):

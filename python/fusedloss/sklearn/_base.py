@@ -62,7 +62,7 @@ def _per_row(values: Any, name: str, rows: int) -> Array | None:
     if values is None:
         return None
     array = np.full(rows, values) if np.isscalar(values) else values
-    if not (_is_plain(array) and np.isfinite(array.sum())):
+    if not (_is_plain(array) and np.isfinite(array).all()):
         array = check_array(array, ensure_2d=False, dtype=np.float64, input_name=name)
     if array.shape not in ((rows,), (rows, 1)):
         raise ValueError(f"{name} has shape {array.shape}, but X has {rows} rows")
@@ -104,7 +104,7 @@ class LikelihoodModel(PicklesByPublicName, BaseEstimator):  # type: ignore[misc]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "n_features_in_" in state:  # format 1 read every column as numbers
-            state = {"categories_": None, "has_offset_": False, **state}
+            state = {"categories_": None, "has_offset_": False, "has_weights_": False, **state}
         super().__setstate__(state)
 
     def _features(self, X: Any, *, reset: bool, weights: Array | None = None) -> Any:
@@ -131,6 +131,7 @@ class LikelihoodModel(PicklesByPublicName, BaseEstimator):  # type: ignore[misc]
         if reset:
             self.categories_: Levels | None = levels_of(X, rows)
             self.has_offset_ = offset is not None
+            self.has_weights_ = weights is not None and bool((weights != 1).any())
         X = self._features(X, reset=reset, weights=weights)
         y = _checked_target(y, X.shape[0], owner=type(self).__name__)
         data = Data(X=X, y=y, weights=weights, offset=_per_row(offset, "offset", len(y)))

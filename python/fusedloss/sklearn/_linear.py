@@ -255,9 +255,11 @@ class LinearModel(LikelihoodModel):
             raise ValueError(
                 f"{method} needs a smooth loss, but {self.loss!r} has kinks; bootstrap"
             )
-        if self.alpha > 0:
+        if self.alpha > 0 or not getattr(self, "drops_first_", True):  # alpha may have been reset
             raise ValueError(f"{method} needs alpha=0, since a penalty biases the coefficients")
         self._require_offset(offset, method)
+        if self.has_weights_ and sample_weight is None:
+            raise ValueError(f"the model was fitted with sample_weight, so {method} needs it too")
         data = self._data(X, y, sample_weight=sample_weight, offset=offset)
         coef, intercept = np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
         try:
@@ -297,7 +299,7 @@ class LinearModel(LikelihoodModel):
         y : array of shape (n_samples,)
             Their target.
         sample_weight : array of shape (n_samples,), optional
-            How many rows each stands for.
+            How many rows each stands for. Required after a fit with weights.
         offset : array of shape (n_samples,), optional
             Required after a fit with one.
         robust : bool, default False
@@ -338,7 +340,7 @@ class LinearModel(LikelihoodModel):
         y : array of shape (n_samples,)
             Their target.
         sample_weight : array of shape (n_samples,), optional
-            How many rows each stands for.
+            How many rows each stands for. Required after a fit with weights.
         offset : array of shape (n_samples,), optional
             Required after a fit with one.
         robust : bool, default False
@@ -397,7 +399,7 @@ class LinearModel(LikelihoodModel):
         y : array of shape (n_samples,)
             Their target.
         sample_weight : array of shape (n_samples,), optional
-            How many rows each stands for.
+            How many rows each stands for. Required after a fit with weights.
         offset : array of shape (n_samples,), optional
             Required after a fit with one.
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
+from scipy.linalg import eigh
 
 from fusedloss._core.arrays import Array
 from fusedloss._core.sparse import is_sparse
-from fusedloss._fitting.constants import Point, wolfe_step
+from fusedloss._fitting.constants import EPSILON, Point, wolfe_step
 from fusedloss._fitting.curvature import measured_curvature
 from fusedloss._fitting.data import Data, counted
 from fusedloss._fitting.linear import blocks, metrics
-from fusedloss._fitting.linear.likelihood import Likelihood
+from fusedloss._fitting.linear.likelihood import Likelihood, is_about_a_spread
 from fusedloss._fitting.linear.metrics import Memory, Metric
 from fusedloss._fitting.linear.survey import NotFinite, Survey
 from fusedloss._fitting.state import State
@@ -22,6 +24,7 @@ _MOST_EXACT = 2000  # coordinates; past this, a Hessian takes too long to factor
 _MOST_STEPS = 3000
 _LONGEST = 2.0  # of a trial step, in the outputs' units
 _SMALL = 1e-5  # a step that no longer matters, in those units
+_FAR = 30.0  # in those units, farther than a minimum's flat bottom reaches
 _NEAR = 0.03  # the distance within which a Hessian still holds
 
 # An output runs off to infinity, a spread shrinks to nothing, or the steps lead nowhere.
@@ -86,8 +89,9 @@ class Descent:
         each = data.X.nnz / rows if is_sparse(data.X) else width / 5
         step = 6e4 + rows * outputs * (1 + 0.4 * each)
         pairs = outputs * (outputs + 1) / 2
+        fixed = 2e5 * outputs if spec.target.kind == "class" else 8e4
         by_row = 8 + (each + each**2 / 2 if is_sparse(data.X) else width + width**2 / 30)
-        self.hessian_cost = (8e4 + rows * pairs * by_row + (outputs * width) ** 3 / 60) / step
+        self.hessian_cost = (fixed + rows * pairs * by_row + (outputs * width) ** 3 / 60) / step
 
     def sizes(self, step: Array) -> Array:
         """How far it moves each output, as a root mean square over the rows."""
@@ -134,16 +138,29 @@ class Descent:
         point = self.likelihood.at(theta)
         if point.value == np.inf:
             raise NotFinite
-        metric = inherited or self._guess(theta, at_start=True)
-        memory = Memory(theta.size, most=30 if self.is_smooth or theta.size > 1000 else 200)
+        self._reached = Outcome(theta, 0, inherited or self._guess(theta, at_start=True))
+        try:
+            return self._steps(point, tolerance=tolerance, inherited=inherited, patience=patience)
+        except ValueError as error:
+            if not is_about_a_spread(error):
+                raise
+            return self._reached._replace(trouble="collapses")
+
+    def _steps(
+        self, point: Point, *, tolerance: float, inherited: Metric | None, patience: int
+    ) -> Outcome:
+        metric, count = self._reached.metric, point.x.size
+        memory = Memory(count, most=30 if self.is_smooth or count > 1000 else 200)
+        rounding = 8 * EPSILON * (1 + self.sizes(point.x))
         steps, age, flats, last_gain, restarted_at = 0, 0, 0, np.inf, np.inf
         while steps < patience:
             step = -memory.solve(metric, point.grad)
-            gain, size = -float(np.vdot(point.grad, step)), self.sizes(step).max()
+            sizes = self.sizes(step)
+            gain, size = -float(np.vdot(point.grad, step)), sizes.max()
             scale = max(abs(point.value), 1e-3 * min(self.scales.dispersion, 1))
-            is_done = gain <= tolerance * self.scales.dispersion and size <= max(
-                _SMALL, np.sqrt(tolerance) * 3
-            )
+            is_short = size <= max(_SMALL, 3 * tolerance**0.5)
+            is_rounding = self.is_smooth and (sizes <= rounding).all()
+            is_done = is_rounding or (is_short and gain <= tolerance * self.scales.dispersion)
             is_flat = gain <= 1e-13 * scale and (size > _SMALL or gain > 0.25 * last_gain)
             is_fresh = metric.theta is point.x
 
@@ -153,12 +170,16 @@ class Descent:
                     point, steps = away, steps + 1
                     continue
                 if self.is_smooth or point.value > restarted_at - 1e-9 * self.scales.dispersion:
-                    return Outcome(point.x + step, steps + 1, metric)
+                    has_collapsed = is_rounding and self._has_collapsed(point.x)
+                    trouble: Trouble | None = "collapses" if has_collapsed else None
+                    return Outcome(point.x + step, steps + 1, metric, trouble)
             is_slow = self.has_hessian and gain > 0.05 * last_gain and age >= self.hessian_cost
             if not is_fresh and (
                 is_done or is_slow or (is_flat and not self.is_sure) or not gain > 0
             ):
-                wants_hessian = is_slow or self.survey.gram is not None
+                wants_hessian = (
+                    is_slow or self.survey.gram is not None or steps > 4 * self.hessian_cost
+                )
                 metric = self._refreshed(point.x, wants_hessian=wants_hessian)
                 memory.count, age, restarted_at = 0, 0, point.value
                 continue
@@ -184,6 +205,7 @@ class Descent:
                 )
             memory.add(new.x - point.x, new.grad - point.grad)
             point, steps, age, last_gain = new, steps + 1, age + 1, gain
+            self._reached = Outcome(point.x, steps, metric)
             if steps % 50 == 0 and self._has_collapsed(point.x):
                 return Outcome(point.x, steps, metric, "collapses")
         return Outcome(
@@ -205,6 +227,27 @@ class Descent:
             trial = self.likelihood.at(point.x + length * unit)
             if trial.value < point.value - 1e-9 * self.scales.dispersion:
                 return trial
+        return None
+
+    def endless_direction(self, theta: Array) -> Array | None:
+        """One in which the loss never rises again, for a formula that is not smooth.
+
+        Its steps cannot show that. The candidates are the flattest direction, and the fit itself.
+        """
+        likelihood, gram = self.likelihood, self.survey.gram
+        candidates = [theta]
+        if gram is not None and theta.size <= _MOST_EXACT:
+            hessian, flattest = likelihood.hessian(theta), np.zeros_like(theta)
+            norm = likelihood.only_free(np.kron(np.diag(self.scales.curvatures), gram))
+            with suppress(ValueError, np.linalg.LinAlgError):  # the Hessian has left the range
+                flattest[likelihood.is_free] = eigh(hessian, norm, subset_by_index=[0, 0])[1][:, 0]
+                candidates += [flattest, -flattest]
+        value = likelihood.at(theta).value
+        ceiling = value + 1e-12 * max(abs(value), self.scales.dispersion)
+        for direction in filter(np.any, candidates):
+            far = theta + _FAR * direction / self.sizes(direction).max()
+            if likelihood.at(far).value <= ceiling:
+                return direction
         return None
 
     def _has_collapsed(self, theta: Array) -> bool:

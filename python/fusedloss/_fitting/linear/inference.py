@@ -6,7 +6,7 @@ from fusedloss._core.arrays import Array
 from fusedloss._core.loss import Loss
 from fusedloss._fitting.data import Data
 from fusedloss._fitting.linear.likelihood import Likelihood
-from fusedloss._fitting.linear.survey import survey
+from fusedloss._fitting.linear.survey import Survey, survey
 
 
 def _outer_gradients(loss: Loss, table: Array, y: Array, weights: Array | None) -> Array:
@@ -14,6 +14,11 @@ def _outer_gradients(loss: Loss, table: Array, y: Array, weights: Array | None) 
     _, grad = loss.value_and_grad(table, y, reduction="sum")
     first, second = np.tril_indices(table.shape[1])
     return np.asarray(grad.T[first] * grad.T[second] * (1 if weights is None else weights))
+
+
+def _outer_totals(loss: Loss, table: Array, y: Array, weights: Array | None) -> Array:
+    """For proportions. A row's trials do not each have its residual, but make it together."""
+    return _outer_gradients(loss, table, y, None if weights is None else weights**2)
 
 
 class Fit:
@@ -31,12 +36,7 @@ class Fit:
         self.theta = np.column_stack([intercept + coef @ columns.centre, slopes])
         self.mean_loss = self.likelihood.at(self.theta).value
         self.rows = self.likelihood.whole
-        # The intercept, and then each coefficient: False if other columns can take its place.
-        self.is_determined = np.ones(1 + len(columns.centre), bool)
-        if columns.basis is not None and found.to_basis is not None:
-            self.is_determined[1:] = (
-                np.abs(np.einsum("ij,ji->i", columns.basis, found.to_basis) - 1) < 1e-6
-            )
+        self.is_determined = _determined(found)
 
     @property
     def free_count(self) -> int:
@@ -54,7 +54,11 @@ class Fit:
             centring = np.kron(np.eye(count) - 1 / count, np.eye(len(hessian) // count))
             inverse = centring @ inverse @ centring
         if robust:
-            meat = likelihood.only_free(likelihood.weighted_gram(self.theta, _outer_gradients))
+            has_trials = (
+                likelihood.loss.spec.target.kind == "binary" and (likelihood.data.y % 1).any()
+            )
+            outer = _outer_totals if has_trials else _outer_gradients
+            meat = likelihood.only_free(likelihood.weighted_gram(self.theta, outer))
             inverse = inverse @ meat @ inverse
         elif likelihood.loss.spec.least_squares:
             left = self.rows - self.free_count
@@ -62,6 +66,20 @@ class Fit:
         to_raw = np.kron(np.eye(len(self.theta)), likelihood.columns.to_raw())
         to_raw = to_raw[:, likelihood.is_free.ravel()]
         return np.asarray(to_raw @ inverse @ to_raw.T / self.rows)
+
+
+def _determined(found: Survey) -> Array:
+    """For the intercept and then each coefficient, False if others can take its place."""
+    centre, basis = found.columns.centre, found.columns.basis
+    if basis is None or found.to_basis is None:
+        return np.ones(1 + len(centre), bool)
+    # A column is a change of the coefficients that moves every row's output alike.
+    idle = np.eye(len(centre)) - basis @ found.to_basis
+    is_own = np.abs(idle.diagonal()) < 1e-6
+    noise = 1e-6 * np.linalg.norm(found.to_basis, axis=0) + 1e-9 * np.abs(centre) @ np.abs(idle)
+    # A constant column's coefficient is held at 0, and so leaves the intercept its place.
+    shifts = (np.abs(centre @ idle) > noise) & ~is_own & basis.any(1)
+    return np.append(not shifts.any(), is_own)
 
 
 def _inverse(information: Array) -> Array:

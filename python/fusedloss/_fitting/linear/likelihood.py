@@ -22,6 +22,11 @@ from fusedloss._fitting.state import State
 _MOST_KEPT = 1 << 20  # elements of X whose features are kept from one Hessian to the next
 
 
+def is_about_a_spread(error: ValueError) -> bool:
+    """A spread that is no logarithm may reach 0, which its kernel refuses."""
+    return "positive variance" in str(error)
+
+
 @lru_cache(maxsize=16)
 def _after_layer(spec: Spec) -> Loss:
     return Declared(declaration=spec.after_layer())
@@ -67,7 +72,7 @@ class Likelihood:
                 else blocks.each_block(self.data, on_rows)
             )
         except ValueError as error:
-            if "positive variance" not in str(error):
+            if not is_about_a_spread(error):
                 raise
             return Point(theta, np.inf, np.zeros_like(theta))  # a trial step has gone too far
         found = sum(parts[1:], parts[0])

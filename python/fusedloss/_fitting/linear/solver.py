@@ -23,6 +23,7 @@ from fusedloss._fitting.state import State
 
 _ROWS_A_COLUMN = 150  # in a sample; its Hessian is then within about a sixth of the whole's
 _MOST_SAMPLED = 1 << 21  # elements of X
+_MOST_DENSIFIED = 1000  # columns
 _START_ROWS = 20_000
 # For the gain that is left, before a last step that takes most of it. A small fit can afford more.
 _TOLERANCE, _SMALL_TOLERANCE, _SAMPLE_TOLERANCE = 1e-12, 1e-15, 1e-4
@@ -87,13 +88,16 @@ def solve(loss: Loss, data: Data, *, alpha: float, is_shared: Array) -> Solution
     A shared output gets an intercept alone. It raises `NotFinite` if the
     loss is not finite where it starts.
     """
-    width = data.X.shape[1]
+    rows, width = data.X.shape
+    if is_sparse(data.X) and rows <= width <= _MOST_DENSIFIED:  # only whitening can solve that
+        data = data._replace(X=data.X.toarray())
     # A BLAS's threads spin after a product, on the cores that the next pass needs.
     threads: AbstractContextManager[Any] = nullcontext()
-    if len(data.y) * width > 1e5 or width > 50:
+    if rows * width > 1e5 or width * len(is_shared) > 50:
         threads = _blas().limit(limits=1) if width < 200 else scipys_blas().limit(limits=1)
     with threads, np.errstate(all="ignore"):  # a step that overflows gives a point that is refused
         descent, outcome = _descend(loss, data, alpha=alpha, is_shared=is_shared)
+        outcome = _checked(descent, outcome)
     columns, theta = descent.likelihood.columns, outcome.theta
     coef, bias = columns.to_layer(theta)
     intercept = bias if columns.shift is None else bias - coef @ columns.shift
@@ -101,6 +105,21 @@ def solve(loss: Loss, data: Data, *, alpha: float, is_shared: Array) -> Solution
         coef, intercept = coef - coef.mean(0), intercept - intercept.mean()
     output = 0 if outcome.direction is None else int(descent.sizes(outcome.direction).argmax())
     return Solution(coef.copy(), intercept, outcome.steps, outcome.trouble, output)
+
+
+def _checked(descent: Descent, outcome: Outcome) -> Outcome:
+    """Looks for what the descent's own tests cannot see."""
+    spec = descent.likelihood.loss.spec
+    if outcome.trouble:
+        return outcome
+    class_weight: Any = spec.options.get("class_weight")
+    if class_weight is not None and not np.all(class_weight):  # it starts where all is flat
+        return outcome._replace(trouble="runs off")
+    if not spec.smooth and spec.outputs[0].link is None:
+        direction = descent.endless_direction(outcome.theta)
+        if direction is not None:
+            return outcome._replace(trouble="runs off", direction=direction)
+    return outcome
 
 
 def _descend(loss: Loss, data: Data, *, alpha: float, is_shared: Array) -> tuple[Descent, Outcome]:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
+from scipy.linalg import lapack, qr
 
 from fusedloss._core.arrays import Array
 from fusedloss._core.sparse import is_sparse
@@ -127,6 +127,13 @@ class NotFinite(ValueError):
     """X holds a NaN or an infinity, or numbers whose squares overflow."""
 
 
+def _disentangled(directions: Array) -> Array:
+    """The same span, with exact zeros, so that no large column's rounding falls on a small one."""
+    pivots = qr(directions.T, mode="r", pivoting=True)[1][: directions.shape[1]]
+    apart = np.linalg.solve(directions[pivots].T, directions.T).T
+    return np.where(np.abs(apart) > 1e-12, apart, 0)
+
+
 def _whitened(
     data: Data, columns: Columns, *, covariance: Array, variances: Array, has_ridge: bool
 ) -> tuple[Columns, Array]:
@@ -171,8 +178,7 @@ def _whitened(
     to_basis[:, varies] = lengths * np.linalg.inv(whole)[: len(lengths)] * std
     if has_ridge and not is_real.all():
         # A penalty wants no coefficients along a direction that X lacks, in X's own units.
-        lacking = in_columns(np.where(np.abs(small[:, ~is_real]) > 1e-12, small[:, ~is_real], 0))
-        lacking = np.linalg.qr(lacking)[0]
+        lacking = np.linalg.qr(in_columns(_disentangled(small[:, ~is_real])))[0]
         basis -= lacking @ (lacking.T @ basis)
     if not is_real.any():
         return columns._replace(basis=basis), to_basis
