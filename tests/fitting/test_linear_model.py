@@ -91,6 +91,30 @@ def test_separation_under_a_formula_that_is_not_smooth(formula, x, y):
     model.fit(np.c_[x], np.take(y, [0, 2, 1, 3]))
 
 
+@pytest.mark.parametrize("weight", [1e-6, 1e-9])
+def test_rows_of_little_weight_are_fitted_too(weight, rng):
+    X, y = np.c_[np.arange(200) < 10], rng.integers(2, size=200)
+    model, weights = LinearModel(fl.BinaryCrossEntropy()), np.where(X[:, 0], weight, 1)
+    y[:10] = np.arange(10) > 0
+    assert_close(model.fit(X, y, weights).predict_proba([[1]]), [[0.1, 0.9]], 1e-6)
+    y[0] = 1
+    with pytest.warns(ConvergenceWarning, match="separation"):
+        model.fit(X, y, weights)
+
+
+def test_many_rows_are_fitted_to_many_digits(rng):
+    X, y = counts(rng, 60_000, 20)
+    peer = linear_model.PoissonRegressor(alpha=0, solver="newton-cholesky", tol=1e-12).fit(X, y)
+    assert_close(numbers(LinearModel(POISSON).fit(X, y)), numbers(peer), 1e-6)
+
+
+@pytest.mark.parametrize("unit", [1e-200, 1e200])
+def test_a_column_that_cannot_be_squared_is_refused(unit, rng):
+    X, y = counts(rng, 50, 2)
+    with pytest.raises(ValueError, match="to square"):
+        LinearModel(POISSON).fit(X * [unit, 1], y)
+
+
 def test_a_class_of_no_weight_has_no_best_intercept(rng):
     with pytest.warns(ConvergenceWarning):
         LinearModel(fl.CrossEntropy(class_weight=[1, 1, 0])).fit(

@@ -135,7 +135,7 @@ class LinearModel(LikelihoodModel):
             _check_finite(data)
             raise ValueError(
                 "the loss or its gradient is not finite at the best constant outputs, or X is too "
-                "large to square, so it cannot be fitted"
+                "large or small to square, so it cannot be fitted"
             ) from None
         if found.trouble:
             warnings.warn(self._explained(found), ConvergenceWarning, stacklevel=2)
@@ -273,7 +273,7 @@ class LinearModel(LikelihoodModel):
                 )
         except NotFinite:
             _check_finite(data)
-            raise ValueError("X is too large to square") from None
+            raise ValueError("X is too large or small to square") from None
 
     def _covariance(self, fit: Fit, *, robust: bool) -> Array:
         spec = self.loss.spec

@@ -17,7 +17,7 @@ from fusedloss._fitting.data import Data, counted
 from fusedloss._fitting.linear import blocks, metrics
 from fusedloss._fitting.linear.likelihood import Likelihood, is_about_a_spread
 from fusedloss._fitting.linear.metrics import Memory, Metric
-from fusedloss._fitting.linear.survey import NotFinite, Survey
+from fusedloss._fitting.linear.survey import NotFinite, Survey, mean_gram
 from fusedloss._fitting.state import State
 
 _MOST_EXACT = 2000  # coordinates; past this, a Hessian takes too long to factor
@@ -95,9 +95,17 @@ class Descent:
 
     def sizes(self, step: Array) -> Array:
         """How far it moves each output, as a root mean square over the rows."""
-        gram = self.survey.gram
+        gram = self._ruler
         moved = step * self.survey.variances if gram is None else step @ gram
         return np.asarray(np.sqrt(np.abs((moved * step).sum(1))) / self.scales.units)
+
+    @cached_property
+    def _ruler(self) -> Array | None:
+        """The Gram matrix for `sizes`, in which rows of little weight count too."""
+        gram, weights = self.survey.gram, self.likelihood.data.weights
+        if gram is None or weights is None or weights[weights > 0].min() > 1e-3 * weights.max():
+            return gram
+        return (gram + mean_gram(self._few._replace(weights=None), self.survey.columns)) / 2
 
     @cached_property
     def _few(self) -> Data:

@@ -156,7 +156,11 @@ def _descend(loss: Loss, data: Data, *, alpha: float, is_shared: Array) -> tuple
             if rough.trouble is None or not loss.spec.smooth:
                 descent = descent_on(data, found)
                 try:
-                    outcome = descent.run(rough.theta, tolerance=tolerance, inherited=rough.metric)
+                    outcome = descent.run(
+                        rough.theta,
+                        tolerance=tolerance,
+                        inherited=rough.metric,
+                    )
                 except NotFinite:  # the sample's fit overflows on a row that it has not seen
                     continue
                 return descent, outcome._replace(steps=rough.steps + outcome.steps)

@@ -56,7 +56,7 @@ def _moments(data: Data) -> tuple[Columns, Array]:
     return columns, found
 
 
-def _mean_gram(data: Data, columns: Columns) -> Array:
+def mean_gram(data: Data, columns: Columns) -> Array:
     def gram(piece: Data) -> Array:
         piece = counted(piece)
         return np.asarray(columns.grams(piece.X, weights_of(piece)[None])[0])
@@ -88,12 +88,13 @@ def survey(
     if has_gram and not is_sparse(data.X):
         # Any centre that is near the mean will do, and the Gram matrix has the variances.
         columns = Columns(_rough_mean(data))
-        gram = _mean_gram(data, columns)
+        gram = mean_gram(data, columns)
         variances = gram.diagonal()[1:] - gram[0, 1:] ** 2
     else:
         columns, variances = _moments(data)
-        gram = _mean_gram(data, columns) if has_gram else None
-    if not np.isfinite(variances.sum()):
+        gram = mean_gram(data, columns) if has_gram else None
+    underflows = (variances < 1e-300) & (columns.centre != 0) & (np.abs(columns.centre) < 1e-140)
+    if not np.isfinite(variances.sum()) or (underflows.any() and not ridge):
         raise NotFinite
     is_constant = variances <= (8 * EPSILON * columns.centre) ** 2 + 1e-300
     is_far = variances * _FAR**2 < columns.centre**2
@@ -119,12 +120,12 @@ def survey(
     columns, to_basis = _whitened(
         data, columns, covariance=_covariance(gram), variances=variances, has_ridge=ridge > 0
     )
-    gram = _mean_gram(data, columns)
+    gram = mean_gram(data, columns)
     return Survey(columns, gram.diagonal().copy(), gram, to_basis)
 
 
 class NotFinite(ValueError):
-    """X holds a NaN or an infinity, or numbers whose squares overflow."""
+    """X holds a NaN or an infinity, or numbers whose squares leave the range."""
 
 
 def _disentangled(directions: Array) -> Array:
@@ -154,9 +155,7 @@ def _whitened(
     large, small = vectors[:, ~is_small] / np.sqrt(values[~is_small]), vectors[:, is_small]
     # Less their regression on the large ones, which is rounding error of the first look.
     both = np.column_stack([large, small])
-    again = _covariance(
-        _mean_gram(data, columns._replace(basis=in_columns(both), is_delicate=True))
-    )
+    again = _covariance(mean_gram(data, columns._replace(basis=in_columns(both), is_delicate=True)))
     count = large.shape[1]
     slopes = np.linalg.solve(again[:count, :count], again[:count, count:])
     squares, turn = np.linalg.eigh(again[count:, count:] - again[count:, :count] @ slopes)
