@@ -56,6 +56,7 @@ bench: install
 	$(BENCH) --filter '$(KERNEL_CASES)' --every 9 --threads 1 --output results/4-one-thread.json
 	$(BENCH) --filter '$(KERNEL_CASES)' --every 9 --avx2 --output results/5-avx2.json
 	$(BENCH) --filter '^(cross-entropy|regression)' --every 5 --out --output results/6-out.json
-	$(BENCH).report results/[1-6]-*.json
+	$(BENCH) --regression --output results/7-regression.json
+	$(BENCH).report results/[1-7]-*.json
 	$(BENCH).accuracy
 	$(BENCH).boosting

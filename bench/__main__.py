@@ -14,6 +14,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--every", type=int, default=1, help="run one case in this many")
     parser.add_argument("--skip", default="^$", help="a regular expression for peers to leave out")
     parser.add_argument("--random", type=int, metavar="SEED", help="draw shapes from this seed")
+    parser.add_argument("--regression", action="store_true", help="whole fits and log densities")
     parser.add_argument("--dtype", default="float32", choices=["float32", "float64"])
     parser.add_argument("--threads", type=int, help="CPUs for every contender; by default, all")
     parser.add_argument("--avx2", action="store_true", help="hold every contender to AVX2")
@@ -47,10 +48,11 @@ def main() -> None:
     from bench import contest, fitting, front_ends, kernels, large, regression, report, steps
 
     if options.random is None:
-        modules = kernels, steps, front_ends, large, fitting, regression
+        modules = kernels, steps, front_ends, large, fitting
         cases = [case for module in modules for case in module.cases(options)]
     else:
         cases = [*kernels.random_cases(options), *front_ends.random_cases(options)]
+    cases = [*regression.cases(options)] if options.regression else cases
     cases = [case for case in cases if re.search(options.filter, f"{case.group}/{case.name}")]
     if options.quick:
         cases = [case for case in cases if not case.slow]

@@ -46,10 +46,11 @@ def _checked_target(y: Any, rows: int, *, owner: str) -> Array:
 
 def _distinct_labels(y: Array) -> Array:
     """Sorted. Small whole numbers are counted, which is many times quicker."""
-    if y.dtype.kind in "biuf" and y.min() >= 0 and y.max() < 1000:
+    if y.dtype.kind in "biuf" and (low := y.min()) >= 0 and (high := y.max()) < 1000:
         whole = y.astype(np.intp, copy=False)
         if y.dtype.kind != "f" or (whole == y).all():
-            return np.flatnonzero(np.bincount(whole)).astype(y.dtype)
+            found = np.unique([low, high]) if high <= 1 else np.flatnonzero(np.bincount(whole))
+            return np.asarray(found, y.dtype)
     check_classification_targets(y)
     return np.unique(y)
 
