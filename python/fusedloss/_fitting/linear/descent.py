@@ -105,7 +105,8 @@ class Descent:
         gram, weights = self.survey.gram, self.likelihood.data.weights
         if gram is None or weights is None or weights[weights > 0].min() > 1e-3 * weights.max():
             return gram
-        return (gram + mean_gram(self._few._replace(weights=None), self.survey.columns)) / 2
+        unweighted = mean_gram(self._few._replace(weights=None), self.survey.columns)
+        return np.asarray((gram + unweighted) / 2)
 
     @cached_property
     def _few(self) -> Data:
