@@ -14,7 +14,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--every", type=int, default=1, help="run one case in this many")
     parser.add_argument("--skip", default="^$", help="a regular expression for peers to leave out")
     parser.add_argument("--random", type=int, metavar="SEED", help="draw shapes from this seed")
-    parser.add_argument("--regression", action="store_true", help="whole fits and log densities")
+    parser.add_argument("--regression", action="store_true", help="fits, log densities and hvp")
     parser.add_argument("--dtype", default="float32", choices=["float32", "float64"])
     parser.add_argument("--threads", type=int, help="CPUs for every contender; by default, all")
     parser.add_argument("--avx2", action="store_true", help="hold every contender to AVX2")

@@ -1,4 +1,4 @@
-"""`LinearModel` beside glum and scikit-learn, and `Linear` as a log density."""
+"""`LinearModel` beside glum and scikit-learn, `Linear` as a log density, and `hvp`."""
 
 import time
 import tracemalloc
@@ -181,6 +181,45 @@ def log_density(name: str, dtype: str, rows: int, columns: int) -> Contest:
     )
 
 
+def hessian_product(name: str, rows: int) -> Contest:
+    """In float32, beside JAX's forward mode over its reverse mode."""
+    import jax
+    import jax.numpy as jnp
+
+    rng = np.random.default_rng(0)
+    loss, shapes, nll = {
+        "heteroscedastic": (
+            fl.HeteroscedasticNLL(),
+            [rows, rows],
+            lambda y, mean, s: (s + (mean - y) ** 2 * jnp.exp(-s)) / 2,
+        ),
+        "cross-entropy, 1,000 classes": (
+            fl.CrossEntropy(),
+            [(rows, 1000)],
+            lambda y, x: jax.nn.logsumexp(x, 1) - jnp.take_along_axis(x, y[:, None], 1)[:, 0],
+        ),
+        "linear Poisson, 30 columns": (
+            fl.Linear(fl.PoissonNLL()),
+            [(rows, 30), (1, 30)],
+            lambda y, X, w: jnp.exp(z := X @ w[0]) - y * z,
+        ),
+    }[name]
+    x, v = (tuple(rng.random(shape, np.float32) - 0.5 for shape in shapes) for _ in range(2))
+    y = rng.integers(5, size=rows, dtype=np.int32)
+    held = jax.device_put((x, y, v))
+
+    @jax.jit
+    def product(x: Any, y: Any, v: Any) -> Any:
+        return jax.jvp(jax.grad(lambda x: nll(y, *x).mean()), (x,), (v,))[1]
+
+    return Contest(
+        {
+            OURS: lambda: partial(loss.hvp, x, y, v),
+            "JAX": lambda: lambda: jax.block_until_ready(product(*held)),
+        }
+    )
+
+
 def cases(options: Namespace) -> Iterator[Case]:
     fits = [
         *((name, "dense", *shape) for name in LOSSES for shape in [(1000, 12), (100_000, 30)]),
@@ -206,3 +245,10 @@ def cases(options: Namespace) -> Iterator[Case]:
     ]:
         title = f"{name}, {dtype}, {rows:,} x {columns:,}"
         yield Case("log densities", title, partial(log_density, name, dtype, rows, columns))
+    for name, rows in [
+        ("heteroscedastic", 100),
+        ("heteroscedastic", 10**6),
+        ("cross-entropy, 1,000 classes", 4096),
+        ("linear Poisson, 30 columns", 200_000),
+    ]:
+        yield Case("hvp", f"{name}, {rows:,} rows", partial(hessian_product, name, rows))
