@@ -75,6 +75,11 @@ class Spec:
     # The loss's own options for a table: a row of outputs a sample, and classes counted from 0.
     table_options: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def has_weightless_class(self) -> bool:
+        class_weight: Any = self.options.get("class_weight")
+        return class_weight is not None and not all(class_weight)
+
     def after_layer(self) -> "Spec":
         """That of this loss after a linear layer."""
         has_classes = self.target.kind == "class"

@@ -107,6 +107,13 @@ class State(NamedTuple):
         """Over the samples, of numbers that already carry their weights."""
         return weighted.sum(0) / (len(self.y) if self.weights is None else self.weights.sum())
 
+    def mean_sizes(self, grad: Array, hess: Array) -> tuple[Array, Array]:
+        """Each output's mean curvature and mean squared gradient, or 1 where one is of no use."""
+        unweighted = grad if self.weights is None else grad / self.weights[:, None]
+        sizes = np.array([self.mean(hess), self.mean(grad * unweighted)])
+        curvature, mean_square = np.where((sizes > 0) & np.isfinite(sizes), sizes, 1)
+        return curvature, mean_square
+
     def moved(self, column: int, step: Array | float) -> State:
         table = self.table.copy("F")
         table[:, column] += step

@@ -147,14 +147,11 @@ def _scales_of(
 
 
 def _sizes(state: State, distances: dict[int, float]) -> tuple[Array, Array]:
-    """Each output's mean curvature and mean squared gradient, or 1 where one is of no use."""
+    """`State.mean_sizes`, with a measured curvature for each output in `distances`."""
     grad, hess = state.grad_and_hess()
     for column, unit in distances.items():  # of the outputs whose curvature is measured
         hess[:, column] = measured_curvature(state, column, grad=grad[:, column], unit=unit)
-    unweighted = grad if state.weights is None else grad / state.weights[:, None]
-    sizes = np.array([state.mean(hess), state.mean(grad * unweighted)])
-    curvature, mean_square = np.where((sizes > 0) & np.isfinite(sizes), sizes, 1)
-    return curvature, mean_square
+    return state.mean_sizes(grad, hess)
 
 
 def _row_counts(state: State, information: Array) -> Array:

@@ -5,13 +5,12 @@ from operator import itemgetter
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from fusedloss._core.hessians import has_hessian, hessian_product
 from fusedloss.jax.call import Arrays, Call, ResultType
-from fusedloss.jax.hooks import Operation
+from fusedloss.jax.hooks import Operation, summed_to
 
 ONLY_OUTPUTS = (
     "a fused loss is differentiable in its outputs only; apply jax.lax.stop_gradient to the "
@@ -33,10 +32,7 @@ def gradient_tangents(call: Call, arrays: Arrays, upstream: Any, tangents: Array
         return _Missing(types, _NO_SECOND)(tangents)
     products = _Product(call)((arrays, upstream, tangents.members))
     # Items that share a layer add up their parts of its gradient.
-    return [
-        jnp.sum(x, [axis for axis, n in enumerate(t.shape) if n != x.shape[axis]], keepdims=True)
-        for x, t in zip(products, types, strict=True)
-    ]
+    return [summed_to(x, like) for x, like in zip(products, types, strict=True)]
 
 
 @dataclass(frozen=True)

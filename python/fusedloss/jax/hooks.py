@@ -110,12 +110,12 @@ def _transpose(
         return [None] * len(leaves)
     found = tree.flatten_up_to(operation.transpose(tree.unflatten(leaves), given))
     return [
-        _summed_to(cotangent, x.aval) if ad.is_undefined_primal(x) else None  # type: ignore[no-untyped-call]
+        summed_to(cotangent, x.aval) if ad.is_undefined_primal(x) else None  # type: ignore[no-untyped-call]
         for x, cotangent in zip(leaves, found, strict=True)
     ]
 
 
-def _summed_to(x: Any, aval: Any) -> Any:
+def summed_to(x: Any, aval: Any) -> Any:
     axes = tuple(axis for axis, n in enumerate(aval.shape) if n != x.shape[axis])
     return (jnp.sum(x, axes, keepdims=True) if axes else x).astype(aval.dtype)
 

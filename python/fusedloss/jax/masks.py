@@ -7,7 +7,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from fusedloss._core.spec import Spec
 from fusedloss.jax.call import Arrays, Call, ResultType, over_items
 from fusedloss.jax.hooks import Operation
 
@@ -31,7 +30,7 @@ def live_samples(call: Call, arrays: Arrays, value: Any) -> Any:
             tests.append(labels != np.array(ignore_index, labels.dtype))
     if arrays.normalizer is not None:
         tests.append(_is_not_zero(arrays.normalizer, len(plan.samples)))
-    elif call.reduction == "mean" and _has_weightless_class(call.loss.spec):
+    elif call.reduction == "mean" and call.loss.spec.has_weightless_class:
         # Such classes can empty a mean. It is 0 then, and otherwise only if a loss underflows.
         tests.append(_is_not_zero(value, len(plan.samples)))
     return reduce(jnp.logical_and, tests) if tests else None
@@ -39,11 +38,6 @@ def live_samples(call: Call, arrays: Arrays, value: Any) -> Any:
 
 def _is_not_zero(for_each_item: Any, sample_ndim: int) -> Any:
     return for_each_item.astype(bool).reshape(for_each_item.shape + (1,) * sample_ndim)
-
-
-def _has_weightless_class(spec: Spec) -> bool:
-    class_weight: Any = spec.options.get("class_weight")
-    return class_weight is not None and not np.all(class_weight)
 
 
 def _can_hold(dtype: np.dtype[Any], number: int) -> bool:

@@ -40,10 +40,7 @@ class Scales(NamedTuple):
 
     @classmethod
     def of(cls, state: State) -> Scales:
-        grad, hess = row_curvatures(state)
-        unweighted = grad if state.weights is None else grad / state.weights[:, None]
-        sizes = np.array([state.mean(hess), state.mean(grad * unweighted)])
-        curvatures, squares = np.where((sizes > 0) & np.isfinite(sizes), sizes, 1)
+        curvatures, squares = state.mean_sizes(*row_curvatures(state))
         if state.loss.spec.target.classifies:
             unit = float(state.loss.spec.options.get("temperature", 1))  # type: ignore[arg-type]
             return cls(curvatures, np.full(len(curvatures), unit), 1.0)

@@ -112,8 +112,7 @@ def _checked(descent: Descent, outcome: Outcome) -> Outcome:
     spec = descent.likelihood.loss.spec
     if outcome.trouble:
         return outcome
-    class_weight: Any = spec.options.get("class_weight")
-    if class_weight is not None and not np.all(class_weight):  # it starts where all is flat
+    if spec.has_weightless_class:  # it starts where all is flat
         return outcome._replace(trouble="runs off")
     if not spec.smooth and spec.outputs[0].link is None:
         direction = descent.endless_direction(outcome.theta)
@@ -156,11 +155,7 @@ def _descend(loss: Loss, data: Data, *, alpha: float, is_shared: Array) -> tuple
             if rough.trouble is None or not loss.spec.smooth:
                 descent = descent_on(data, found)
                 try:
-                    outcome = descent.run(
-                        rough.theta,
-                        tolerance=tolerance,
-                        inherited=rough.metric,
-                    )
+                    outcome = descent.run(rough.theta, tolerance=tolerance, inherited=rough.metric)
                 except NotFinite:  # the sample's fit overflows on a row that it has not seen
                     continue
                 return descent, outcome._replace(steps=rough.steps + outcome.steps)
