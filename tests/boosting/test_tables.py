@@ -84,7 +84,7 @@ def test_a_category_of_numbers_is_a_category(library, shops):
 def test_levels_go_by_value_and_an_unseen_one_is_missing(library, shops):
     X, y = shops
     model = model_of(library).fit(X.astype({"shop": "category"}), y)
-    shuffled = pd.Categorical(X["shop"], ["new", *sorted(set(X["shop"]) - {None}, reverse=True)])
+    shuffled = pd.Categorical(X["shop"], ["new", *sorted(set(X["shop"].dropna()), reverse=True)])
     assert_same(model.predict(X.assign(shop=shuffled)), model.predict(X))
     assert_same(model.predict(X.assign(shop="new")), model.predict(X.assign(shop=np.nan)))
 
