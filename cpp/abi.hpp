@@ -60,16 +60,26 @@ struct OptionNames {
   const char* program = nullptr;
 };
 
+constexpr int kMaxStatistics = 6;
+
+// A number for each sample.
+struct Statistic {
+  const char* name;
+  bool has_grad = false, is_whole = false;
+};
+
 // What a kernel can compute, by name. Null if it cannot.
 struct Results {
   const char* value = "value";          // one number for each sample
   const char* grad = "grad";            // an array like each output
   const char* curvature = "curvature";  // another such array
+  const Statistic* statistics = nullptr;  // the first of them is the value
+  int statistic_count = 0;
 };
 
 struct Signature {
   const char* name;  // kernels of one name are the forms of a loss, told apart by their target
-  Operand operands[6];
+  Operand operands[7];
   Dimension dimensions[3] = {};
   OptionNames options = {};
   Results results = {};
@@ -99,10 +109,14 @@ struct ClassWeights {
   int exponent;
 };
 
+// The error that a product with many classes may have. kByWeight is kHigh for a 16-bit weight.
+enum class Precision { kByWeight, kHighest, kHigh, kMedium };
+
 struct Settings {
   const double* numbers;  // a kernel reads them as a struct with the names of its signature
   ClassWeights class_weights;
   Program program;
+  Precision precision;
 };
 
 // ---- One call.
@@ -165,10 +179,15 @@ struct Job {
   Index classes;                     // the dimension K
   Index layer_outputs, weight_rows;  // of a linear layer, whose last outputs may be a bias alone
   CompressedRows sparse;             // the layer's input, if it is sparse
+  Index target_columns;  // the same two for the input of a layer that gives the target
+  CompressedRows sparse_target;
   Shape shape;
   View target, weight;
   View values;    // each sample's weighted loss or, for Want::kWeight, what it counts in a mean
   View upstream;  // multiplies each sample's gradient; of either sign, and never a mask
+  // The statistics after the first, which is the value. For a gradient, their upstream gradients.
+  int statistic_count;  // 0 unless the call is for them
+  View statistics[kMaxStatistics];
   // With no data: its strides give a sample's position in the caller's C order.
   Shape position_shape;
   View position;
@@ -176,7 +195,7 @@ struct Job {
 };
 
 // In the order in which faults are reported.
-enum class Argument { kSparseIndex, kWeight, kTarget, kLastOutput, kNone };
+enum class Argument { kSparseIndex, kSparseTargetIndex, kWeight, kTarget, kLastOutput, kNone };
 
 // A value that breaks the rule of its operand.
 struct Fault {
@@ -226,8 +245,9 @@ struct Runtime {
 
 // ---- A kernel library.
 
-// The outputs of a loss after a linear layer.
-enum { kHidden, kWeight, kBias, kOffset };
+// The outputs of a loss after a linear layer. If its target is logits, a second layer gives those:
+// the target is that layer's input, and its weight and bias travel as outputs with no gradient.
+enum { kHidden, kWeight, kBias, kOffset, kTargetWeight, kTargetBias };
 
 using Run = Status (*)(const Job&, Runtime&, Outcome&);
 

@@ -21,11 +21,11 @@ Arguments::Arguments(const Kernel& kernel, py::handle given_outputs, py::handle 
                      py::handle sample_weight, Autograd autograd)
     : kernel(kernel), autograd(autograd), form(&kernel.usual_form()) {
   take_outputs(given_outputs);
-  if (given_target && form->target) target = as_array(given_target, {"target"}, autograd);
+  if (given_target && form->target) take_target(given_target);
   find_core_axis();
   find_samples();
   for (int p = 0; p < outputs.size(); ++p) {
-    if (!outputs[p]) continue;
+    if (!outputs[p] || is_of_target(p)) continue;
     if (*operand(p).core) {
       check_core_output(p);
     } else if (!kernel.layer_outputs) {
@@ -35,7 +35,7 @@ Arguments::Arguments(const Kernel& kernel, py::handle given_outputs, py::handle 
   if (*operand(0).core) {
     check_dimensions();
     if (kernel.layer_outputs) check_layer();
-    if (target) choose_form();
+    if (target) kernel.has_target_layer() ? check_target_layer() : choose_form();
   }
   if (!sample_weight.is_none()) weight = take_per_sample(sample_weight, {"sample_weight"});
 }
@@ -67,26 +67,35 @@ void Arguments::take_outputs(py::handle given) {
   outputs.grow_to(count);
   for (int p = 0; p < outputs.size(); ++p) {
     const py::handle member = PyTuple_GET_ITEM(object, p);
-    if (p == kHidden && kernel.layer_outputs && take_sparse(member)) continue;
-    if (!member.is_none() || !operand(p).optional)
+    if (p == kHidden && kernel.layer_outputs) {
+      outputs[p] = take_input(member, output_name(p), sparse, sparse_parts_);
+    } else if (!member.is_none() || !operand(p).optional) {
       outputs[p] = as_array(member, output_name(p), autograd);
+    }
   }
 }
 
-bool Arguments::take_sparse(py::handle given) {
-  if (is_ndarray(given)) return false;
-  sparse_parts_ = call_python(python_compressed_rows, given);
-  if (sparse_parts_.ptr() == Py_None) return false;
-  const auto part = [&](int i) { return as_array(PyTuple_GET_ITEM(sparse_parts_.ptr(), i), {""}); };
-  outputs[kHidden] = part(0);
+void Arguments::take_target(py::handle given) {
+  target = kernel.has_target_layer()
+               ? take_input(given, target_name(), sparse_target, sparse_target_parts_)
+               : as_array(given, target_name(), autograd);
+}
+
+// That of a layer, which may be sparse.
+Array Arguments::take_input(py::handle given, Name name, CompressedRows& rows,
+                            Reference& parts) const {
+  if (is_ndarray(given)) return as_array(given, name, autograd);
+  parts = call_python(python_compressed_rows, given);
+  if (parts.ptr() == Py_None) return as_array(given, name, autograd);
+  const auto part = [&](int i) { return as_array(PyTuple_GET_ITEM(parts.ptr(), i), {""}); };
   const Array values = part(1), columns = part(2), starts = part(3);
-  sparse = {.values = values.data(),
-            .columns = columns.data(),
-            .starts = starts.data(),
-            .count = std::min(values.extent(0), columns.extent(0)),
-            .wide_values = values.dtype.item_size == 8,
-            .wide_indices = columns.dtype.item_size == 8};
-  return true;
+  rows = {.values = values.data(),
+          .columns = columns.data(),
+          .starts = starts.data(),
+          .count = std::min(values.extent(0), columns.extent(0)),
+          .wide_values = values.dtype.item_size == 8,
+          .wide_indices = columns.dtype.item_size == 8};
+  return part(0);
 }
 
 void Arguments::find_core_axis() {
@@ -127,19 +136,23 @@ void Arguments::check_number_output(int member) const {
                         samples.text() + ". " + rule);
 }
 
-void Arguments::check_core_output(int member) {
+bool Arguments::shared_fits(int member) {
   const Array& array = outputs[member];
   const char* const core = operand(member).core;
-  bool fits;
-  if (operand(member).shared) {
-    const int count = std::strlen(core);
-    fits = array.axes() >= count && Axes(array).significant() <= count;
-    for (int i = 0; fits && i < count; ++i) fits = bind(core[i], array.extent(i), member);
-  } else {
-    fits = array.axes() > core_axis && bind(core[0], array.extent(core_axis), member) &&
-           (member == 0 || Axes(array, core_axis).matches(samples));
-  }
-  if (fits) return;
+  const int count = std::strlen(core);
+  bool fits = array.axes() >= count && Axes(array).significant() <= count;
+  for (int i = 0; fits && i < count; ++i) fits = bind(core[i], array.extent(i), member);
+  return fits;
+}
+
+bool Arguments::rows_fit(const Array& array, char letter, int member) {
+  return array.axes() > core_axis && bind(letter, array.extent(core_axis), member) &&
+         (member == 0 || Axes(array, core_axis).matches(samples));
+}
+
+void Arguments::check_core_output(int member) {
+  const Operand& wanted_as = operand(member);
+  if (wanted_as.shared ? shared_fits(member) : rows_fit(outputs[member], *wanted_as.core, member)) return;
 
   std::string found, wanted;
   for (int p = 0; p <= member; ++p) {
@@ -197,6 +210,22 @@ void Arguments::check_layer() const {
   if (outputs.has(kOffset) && !Axes(outputs[kOffset]).matches(samples)) {
     throw error(kOffset, "the offset must have the samples' shape " + samples.text());
   }
+}
+
+void Arguments::check_target_layer() {
+  const bool has_weight = outputs.has(kTargetWeight), has_bias = outputs.has(kTargetBias);
+  if (has_weight && rows_fit(target, 'E', kTargetWeight) && shared_fits(kTargetWeight) &&
+      (!has_bias || shared_fits(kTargetBias))) {
+    return;
+  }
+  std::vector<std::string> shapes = {target.shape_text()};
+  for (const int p : {kTargetWeight, kTargetBias}) {
+    if (outputs.has(p)) shapes.push_back(outputs[p].shape_text());
+  }
+  throw py::value_error("the target's members have the shapes " + listed(shapes) + ", but " +
+                        has_shape(kHidden) + " and " + has_shape(kWeight) +
+                        ". The teacher's layer must be X (..., E), weight (K, E), bias (K), with "
+                        "the student's samples and classes");
 }
 
 bool Arguments::target_fits(const Operand& wanted) const {

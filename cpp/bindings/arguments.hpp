@@ -18,7 +18,13 @@ class Arguments {
 
   // The operand that a member of the outputs is. A packed array is all of them.
   const Operand& operand(int member) const { return *form->outputs[member]; }
-  Name output_name(int member) const { return {"outputs", is_tuple ? member : -1}; }
+  // Whether the member is the weight or the bias of the layer that gives the target.
+  bool is_of_target(int member) const { return kernel.has_target_layer() && member >= kTargetWeight; }
+  Name output_name(int member) const {
+    if (is_of_target(member)) return {"target", member - kTargetWeight + kWeight};
+    return {"outputs", is_tuple ? member : -1};
+  }
+  Name target_name() const { return {"target", kernel.has_target_layer() ? kHidden : -1}; }
   int target_core_axis() const { return *form->target->core ? core_axis : -1; }
   int core_axis_of(int member) const { return packed || *operand(member).core ? core_axis : -1; }
   Index dimension(char letter) const;
@@ -37,7 +43,7 @@ class Arguments {
   Array target, weight;
   Axes samples;
   // Of a layer's input that is sparse. Its member of `outputs` then has only its shape and dtype.
-  CompressedRows sparse = {};
+  CompressedRows sparse = {}, sparse_target = {};
 
  private:
   // A dimension's length, and the output that first gave it.
@@ -47,20 +53,24 @@ class Arguments {
   };
 
   void take_outputs(py::handle given);
-  bool take_sparse(py::handle given);
+  void take_target(py::handle given);
+  Array take_input(py::handle given, Name name, CompressedRows& rows, Reference& parts) const;
   void find_core_axis();
   void find_samples();
   void check_number_output(int member) const;
+  bool shared_fits(int member);
+  bool rows_fit(const Array& array, char letter, int member);
   void check_core_output(int member);
   bool bind(char letter, Index length, int member);
   void check_dimensions() const;
   void check_layer() const;
+  void check_target_layer();
   void choose_form();
   bool target_fits(const Operand& wanted) const;
   std::string tuple_text() const;
   std::string has_shape(int member) const;
 
-  Reference sparse_parts_;  // keeps those arrays alive
+  Reference sparse_parts_, sparse_target_parts_;  // keep those arrays alive
   Length lengths_[std::size(Signature{}.dimensions)];
 };
 

@@ -56,6 +56,7 @@ Call::Call(const Kernel& kernel, Want want, py::handle outputs, py::handle targe
   job_.want = want;
   job_.in_place = job_.divides_by_weight = false;
   job_.divisor = {1, 0};
+  job_.statistic_count = 0;
 }
 
 void Call::reduce(py::handle reduction, py::handle normalizer) {
@@ -81,6 +82,30 @@ void Call::reduce(py::handle reduction, py::handle normalizer) {
 
 void Call::set_upstream(py::handle upstream) {
   if (!upstream.is_none()) upstream_ = arguments_.take_per_sample(upstream, {"upstream"});
+}
+
+py::list Call::make_statistics(const std::vector<int>& wanted) {
+  const Results& results = arguments_.kernel.signature().results;
+  job_.statistic_count = results.statistic_count;
+  statistics_.grow_to(results.statistic_count);
+  py::list arrays;
+  for (const int number : wanted) {
+    if (number < 0 || number >= results.statistic_count) throw py::index_error("no such statistic");
+    Array& array = number == 0 ? values_ : statistics_[number];
+    array = allocate_per_sample(arguments_.promotes_to_double() || results.statistics[number].is_whole);
+    arrays.append(array.object.object());
+  }
+  return arrays;
+}
+
+void Call::set_statistics_upstream(const py::tuple& upstreams) {
+  const Results& results = arguments_.kernel.signature().results;
+  job_.statistic_count = results.statistic_count;
+  statistics_.grow_to(results.statistic_count);
+  for (int number = 0; number < std::min<int>(upstreams.size(), results.statistic_count); ++number) {
+    if (upstreams[number].is_none() || !results.statistics[number].has_grad) continue;
+    (number == 0 ? upstream_ : statistics_[number]) = arguments_.take_per_sample(upstreams[number], {"upstream"});
+  }
 }
 
 unsigned Call::wanted_members(py::handle wrt) const {
@@ -125,7 +150,7 @@ py::object Call::make_results(Members& results, unsigned wanted, py::handle out,
   const auto make = [&](int p, py::handle given) -> py::object {
     const Array& output = arguments_.outputs[p];
     const bool is_sparse = p == kHidden && arguments_.sparse.values;
-    if (!(wanted >> p & 1) || !output || is_sparse) return py::none();
+    if (!(wanted >> p & 1) || !output || is_sparse || arguments_.is_of_target(p)) return py::none();
     if (given.is_none()) {
       results[p] = allocate_grad(output);
     } else {
@@ -154,7 +179,7 @@ void Call::check_overlap(const Array& result, int member, Name name, bool may_re
     throw py::value_error(name.str() + " overlaps " + other_name.str() +
                           ". A gradient may share memory only with exactly its own output");
   };
-  forbid(arguments_.target, {"target"});
+  forbid(arguments_.target, arguments_.target_name());
   forbid(arguments_.weight, {"sample_weight"});
   forbid(upstream_, {"upstream"});
   for (int p = 0; p < arguments_.outputs.size(); ++p) {
@@ -207,13 +232,26 @@ void Call::describe_members(View* views, const Members& arrays) {
   }
 }
 
+// The array whose order in memory the results and the loop follow.
+const Axes& Call::leader(const Axes& first) const {
+  return first.scalar() ? arguments_.samples : first;
+}
+
+Array Call::allocate_per_sample(bool wide) const {
+  const Axes first(arguments_.outputs[0], arguments_.core_axis);
+  const Axes &samples = arguments_.samples, &like = leader(first);
+  Py_intptr_t strides[kMaxAxes];
+  for (int axis = 0; axis < samples.count; ++axis) strides[axis] = like.stride(axis);
+  return allocate(wide ? Type::kFloat64 : Type::kFloat32, samples.count, samples.extents, strides);
+}
+
 void Call::describe_job() {
-  const Axes& samples = arguments_.samples;
   const bool wide =
       arguments_.promotes_to_double() || (keeps_values_ && job_.want == Want::kWeight);
   job_.in_double = wide || arguments_.kernel.in_double || has_number_beyond_float();
   job_.packed = arguments_.packed;
-  job_.output_count = arguments_.kernel.output_names.size();
+  const bool has_target_layer = arguments_.kernel.has_target_layer();
+  job_.output_count = has_target_layer ? kTargetBias + 1 : arguments_.kernel.output_names.size();
   job_.outputs[kOffset].data = job_.grads[kOffset].data = nullptr;  // which classes never have
   job_.columns = arguments_.dimension(*arguments_.operand(0).core);
   job_.classes = arguments_.dimension('K');
@@ -221,24 +259,24 @@ void Call::describe_job() {
   job_.layer_outputs = job_.classes ? job_.classes : arguments_.kernel.layer_outputs;
   job_.weight_rows = job_.classes ? job_.classes : arguments_.dimension('R');
 
-  const Axes first(arguments_.outputs[0], arguments_.core_axis);
-  const Axes& leader = first.scalar() ? samples : first;
-  if (keeps_values_) {
-    Py_intptr_t strides[kMaxAxes];
-    for (int axis = 0; axis < samples.count; ++axis) strides[axis] = leader.stride(axis);
-    values_ =
-        allocate(wide ? Type::kFloat64 : Type::kFloat32, samples.count, samples.extents, strides);
-  }
+  job_.sparse_target = arguments_.sparse_target;
+  job_.target_columns = arguments_.dimension('E');
+  // A float counts classes exactly only so far.
+  job_.in_double |= job_.statistic_count && job_.classes > 1 << 24;
+
+  if (keeps_values_) values_ = allocate_per_sample(wide);
   const int target_axis = arguments_.target ? arguments_.target_core_axis() : -1;
   describe(job_.target, arguments_.target, target_axis);
   describe(job_.weight, arguments_.weight);
   describe(job_.upstream, upstream_);
   describe(job_.values, values_);
+  for (int i = 0; i < job_.statistic_count; ++i) describe(job_.statistics[i], statistics_[i]);
   describe_members(job_.outputs, arguments_.outputs);
   describe_members(job_.grads, grads_);
   describe_members(job_.curvatures, curvatures_);
-  layout_.number(job_.position, target_axis, job_.columns);
-  layout_.arrange(leader, job_);
+  layout_.number(job_.position, has_target_layer ? -1 : target_axis, job_.columns);
+  const Axes first(arguments_.outputs[0], arguments_.core_axis);
+  layout_.arrange(leader(first), job_);
 }
 
 Outcome Call::run(int threads) {

@@ -24,6 +24,11 @@ class Call {
   py::object make_grads(py::handle wrt, py::handle out);
   py::object make_curvatures(py::handle out);
 
+  // Returns an array for each statistic that is wanted, by its number. run() fills them.
+  py::list make_statistics(const std::vector<int>& wanted);
+  // An upstream gradient or None for each of the first statistics.
+  void set_statistics_upstream(const py::tuple& upstreams);
+
   Outcome run(int threads);
   py::object value(const Outcome& outcome) const;
 
@@ -34,11 +39,13 @@ class Call {
   bool has_number_beyond_float() const;
   void describe(View& view, const Array& array, int core_axis = -1);
   void describe_members(View* views, const Members& arrays);
+  const Axes& leader(const Axes& first) const;
+  Array allocate_per_sample(bool wide) const;
   void describe_job();
 
   const Arguments arguments_;
   bool keeps_values_ = false;
-  Members grads_, curvatures_;
+  Members grads_, curvatures_, statistics_;
   Array values_, upstream_;
   Layout layout_{arguments_.samples};
   Job job_;

@@ -50,7 +50,7 @@ std::string rule_text(const Arguments& arguments, const Operand& operand) {
 
 void raise_fault(const Arguments& arguments, const Fault& fault) {
   // A position counts the samples, and also the columns of a target that has rows.
-  const int core_axis = arguments.target_core_axis();
+  const int core_axis = arguments.kernel.has_target_layer() ? -1 : arguments.target_core_axis();
   const Axes counted = core_axis >= 0 ? Axes(arguments.outputs[0]) : arguments.samples;
   Index position[kMaxAxes + 1] = {};
   Index rest = fault.position;
@@ -75,8 +75,9 @@ void raise_fault(const Arguments& arguments, const Fault& fault) {
     std::vector<std::string> index;
     for (int axis = 0; axis < counted.count; ++axis)
       index.push_back(std::to_string(position[axis]));
-    if (fault.argument == Argument::kSparseIndex) {
-      throw py::value_error("X is a damaged sparse matrix: row " + index[0] +
+    if (fault.argument <= Argument::kSparseTargetIndex) {
+      const std::string name = fault.argument == Argument::kSparseIndex ? "X" : "the target's X";
+      throw py::value_error(name + " is a damaged sparse matrix: row " + index[0] +
                             " has an index out of range");
     }
     const Signature& own = library().kernels[arguments.form->index].signature;

@@ -38,7 +38,8 @@ const Operand& target_of(const Signature& signature) {
 }
 
 // The loss keeps its target and its options. With classes, K counts the layer's outputs. Otherwise
-// P does, and the weight has a row for the first R of them.
+// P does, and the weight has a row for the first R of them. A target of logits becomes a second
+// layer, of width E.
 Signature after_layer(Signature signature) {
   const Operand target = target_of(signature);
   const bool has_classes = *signature.operands[0].core;
@@ -48,11 +49,20 @@ Signature after_layer(Signature signature) {
       {.name = "bias", .core = has_classes ? "K" : "P", .shared = true, .optional = true},
       {.name = "offset", .optional = true},
       target,
+      {},
       {}};
   std::ranges::copy(operands, signature.operands);
   if (!has_classes) signature.dimensions[0] = {.letter = 'R', .least = 1, .requirement = "a row"};
   signature.dimensions[1] = {.letter = 'D'};
   signature.dimensions[2] = {.letter = 'P', .least = -1};
+  if (*target.core) {
+    const Operand second_layer[] = {
+        {.name = "weight", .core = "KE", .shared = true, .optional = true},
+        {.name = "bias", .core = "K", .shared = true, .optional = true},
+        {.name = "X", .role = Role::kTarget, .core = "E"}};
+    std::ranges::copy(second_layer, signature.operands + kTargetWeight);
+    signature.dimensions[2] = {.letter = 'E', .least = -1};
+  }
   signature.results.curvature = nullptr;
   return signature;
 }
@@ -64,6 +74,11 @@ Signature along_vector(Signature signature) {
       {.name = "output", .repeats = true, .support = last.support}, target, {}};
   std::ranges::copy(operands, signature.operands);
   return signature;
+}
+
+Precision precision_named(const std::optional<std::string>& name) {
+  if (!name) return Precision::kByWeight;
+  return name == "medium" ? Precision::kMedium : name == "high" ? Precision::kHigh : Precision::kHighest;
 }
 
 }  // namespace
@@ -84,7 +99,8 @@ std::vector<std::pair<std::string, int>> operations() {
 }
 
 Kernel::Kernel(const std::string& name, std::string title, std::vector<std::string> output_names,
-               const py::dict& options, bool in_double, int layer_outputs, bool along_vector)
+               const py::dict& options, bool in_double, int layer_outputs, bool along_vector,
+ const std::optional<std::string>& precision)
     : title(std::move(title)),
       output_names(std::move(output_names)),
       in_double(in_double || along_vector),
@@ -98,6 +114,7 @@ Kernel::Kernel(const std::string& name, std::string title, std::vector<std::stri
     takes_one_array &= !*output->core || usual_form().outputs.size() == 1;
   }
   take_options(options);
+  settings.precision = precision_named(precision);
 }
 
 void Kernel::find_forms(const std::string& name, Variant variant) {
@@ -121,9 +138,9 @@ void Kernel::find_forms(const std::string& name, Variant variant) {
       form.outputs.insert(form.outputs.end(), copies, &operand);
       expected.insert(expected.end(), copies, operand.name);
     }
-    // A layer before classes has no offset, and so no name for one.
+    // A layer before classes has no offset, and so no name for one or for what follows it.
     const bool lacks_offset = layer_outputs && *own.operands[0].core;
-    if (std::ssize(form.outputs) == count + lacks_offset) continue;
+    if (count == (lacks_offset ? Index{kOffset} : std::ssize(form.outputs))) continue;
     throw py::type_error(title + " declares the outputs " + listed(output_names) +
                          ", but the kernel '" + name + "' takes " + listed(expected));
   }

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -38,12 +39,15 @@ struct Form {
 class Kernel {
  public:
   Kernel(const std::string& name, std::string title, std::vector<std::string> output_names,
-         const py::dict& options, bool in_double, int layer_outputs, bool along_vector);
+         const py::dict& options, bool in_double, int layer_outputs, bool along_vector,
+ const std::optional<std::string>& precision);
   Kernel(const Kernel&) = delete;
 
   // The forms differ in their target alone. The last is the usual one.
   const Form& usual_form() const { return forms.back(); }
   const Signature& signature() const { return *usual_form().signature; }
+
+  bool has_target_layer() const { return layer_outputs && *usual_form().target->core; }
 
   std::vector<Form> forms;
   std::string title;

@@ -1,6 +1,8 @@
 // The binding. _fusedloss.pyi describes it.
 #include <pybind11/stl.h>
 
+#include <span>
+
 #include "bindings/call.hpp"
 #include "bindings/fast_method.hpp"
 #include "bindings/gram.hpp"
@@ -66,6 +68,32 @@ py::object sample_weights(const Kernel& kernel, py::handle outputs, py::handle t
   return call.value(call.run(count_of(threads)));
 }
 
+py::list statistics(const Kernel& kernel, py::handle outputs, py::handle target,
+                    const std::vector<int>& wanted, int threads) {
+  Call call(kernel, Want::kValue, outputs, target, py::none());
+  py::list arrays = call.make_statistics(wanted);
+  call.run(threads);
+  return arrays;
+}
+
+py::object statistics_grad(const Kernel& kernel, py::handle outputs, py::handle target,
+                           const py::tuple& upstreams, py::handle wrt, py::handle out, int threads) {
+  Call call(kernel, Want::kGrad, outputs, target, py::none());
+  call.set_statistics_upstream(upstreams);
+  py::object grad = call.make_grads(wrt, out);
+  call.run(threads);
+  return grad;
+}
+
+py::list list_statistics(const Kernel& kernel) {
+  const Results& results = kernel.signature().results;
+  py::list all;
+  for (const Statistic& each : std::span(results.statistics, results.statistic_count)) {
+    all.append(py::make_tuple(each.name, each.has_grad, each.is_whole));
+  }
+  return all;
+}
+
 py::tuple plan(const Kernel& kernel, py::handle outputs, py::handle target, py::handle weight) {
   return describe_plan(
       Arguments(kernel, outputs, target.is_none() ? py::handle() : target, weight));
@@ -95,12 +123,15 @@ PYBIND11_MODULE(_fusedloss, module) {
   py::class_<Kernel> kernel(module, "Kernel");
   kernel
       .def(py::init<const std::string&, std::string, std::vector<std::string>, py::dict, bool, int,
-                    bool>(),
+                    bool, std::optional<std::string>>(),
            "name"_a, "title"_a, "output_names"_a, "options"_a, "in_double"_a = false,
-           "layer_outputs"_a = 0, "along_vector"_a = false)
+           "layer_outputs"_a = 0, "along_vector"_a = false, "precision"_a = py::none())
       .def_readonly("takes_one_array", &Kernel::takes_one_array)
       .def_property_readonly("class_target", class_target)
       .def_property_readonly("support", support)
+      .def_property_readonly("listed_statistics", list_statistics)
+      .def("statistics", statistics)
+      .def("statistics_grad", statistics_grad)
       .def("plan", plan);
   add_fast_method<value, 6>(kernel, "value");
   add_fast_method<value_and_grad, 9>(kernel, "value_and_grad");

@@ -50,6 +50,8 @@ const KernelEntry kKernels[] = {
     gaussian_mixture_kernel(),
     cross_entropy_of_probabilities_kernel(),
     cross_entropy_of_labels_kernel(),
+    class_statistics_kernel(),
+    divergence_kernel(),
     softmax_kernel(),
     log_softmax_kernel(),
     logsumexp_kernel(),

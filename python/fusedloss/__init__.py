@@ -9,7 +9,7 @@ A loss is an object: call it for the value, or ask it for the gradient too.
 (0.2201, [[0.06, -0.06], [-0.13, 0.13]])
 
 Losses
-    classes           CrossEntropy, LinearCrossEntropy, BinaryCrossEntropy
+    classes           CrossEntropy, LinearCrossEntropy, BinaryCrossEntropy, KLDivergence
     real numbers      MSE, GaussianNLL, HeteroscedasticNLL, LaplaceNLL, StudentTNLL,
                       GaussianMixtureNLL
     counts, amounts   PoissonNLL, NegativeBinomialNLL, GammaNLL
@@ -19,6 +19,7 @@ Losses
 What every loss does (see `help(fusedloss.Loss)`)
     to train          loss(outputs, target), value_and_grad, grad_and_hess, hvp, initial_outputs
     to predict        mode, parameters, distribution
+    to score classes  statistics
 
 Also here
     running totals    Meter
@@ -26,7 +27,7 @@ Also here
     run-time control  get_num_threads, set_num_threads, info
 
 Modules to import by name
-    frameworks        fusedloss.torch, fusedloss.jax, fusedloss.dask
+    frameworks        fusedloss.torch, fusedloss.jax, fusedloss.dask, fusedloss.transformers
     fitting           fusedloss.sklearn, fusedloss.boosting
     in plain NumPy    fusedloss.reference
 """
@@ -47,6 +48,7 @@ from fusedloss.formula.loss import FormulaLoss as FormulaLoss
 from fusedloss.formula.loss import from_formula as from_formula
 from fusedloss.losses.binary import BinaryCrossEntropy as BinaryCrossEntropy
 from fusedloss.losses.cross_entropy import CrossEntropy as CrossEntropy
+from fusedloss.losses.divergence import KLDivergence as KLDivergence
 from fusedloss.losses.gamma import GammaNLL as GammaNLL
 from fusedloss.losses.gaussian import MSE as MSE
 from fusedloss.losses.gaussian import GaussianNLL as GaussianNLL

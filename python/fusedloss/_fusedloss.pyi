@@ -22,6 +22,7 @@ class Kernel:
         in_double: bool = False,
         layer_outputs: int = 0,
         along_vector: bool = False,
+        precision: str | None = None,
     ) -> None: ...
     @property
     def takes_one_array(self) -> bool: ...
@@ -29,6 +30,21 @@ class Kernel:
     def class_target(self) -> bool: ...
     @property
     def support(self) -> tuple[float, float, bool, bool]: ...
+    @property
+    def listed_statistics(self) -> list[tuple[str, bool, bool]]: ...
+    def statistics(
+        self, outputs: Any, target: Any, wanted: Sequence[int], threads: int, /
+    ) -> list[NDArray[Any]]: ...
+    def statistics_grad(
+        self,
+        outputs: Any,
+        target: Any,
+        upstreams: tuple[Any, ...],
+        wrt: Sequence[int] | None,
+        out: Any,
+        threads: int,
+        /,
+    ) -> Any: ...
     def plan(
         self, outputs: Any, target: Any, sample_weight: Any, /
     ) -> tuple[

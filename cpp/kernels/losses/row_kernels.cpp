@@ -1,7 +1,6 @@
 #include "kernels/losses/row_kernels.hpp"
 
 #include "kernels/loops/linear/linear.hpp"
-#include "kernels/loops/linear/narrow.hpp"
 #include "kernels/loops/rows/rows.hpp"
 #include "kernels/losses/argmax.hpp"
 #include "kernels/losses/cross_entropy/labels.hpp"
@@ -27,17 +26,6 @@ KernelEntry kernel(const Signature& signature) {
 constexpr Loop kOfLabels = {Subnormals::kFlush, weigh_labels, evaluate_rows<OfLabels>};
 constexpr Loop kOfManyLabels = {Subnormals::kFlush, weigh_labels, evaluate_linear<OfLabels>};
 
-// With few classes, or sparse rows, a matrix product has nothing to reuse.
-Status labels_after_layer(const Job& job, Runtime& runtime, Outcome& outcome) {
-  const bool is_narrow = job.sparse.values || job.classes <= kMostNarrowOutputs;
-  return (is_narrow ? run_after_layer<kOfLabels> : run_loop<kOfManyLabels>)(job, runtime, outcome);
-}
-
-constexpr Dimension kClasses = {.letter = 'K',
-                                .least = 2,
-                                .requirement = "at least two classes",
-                                .advice = ". For one logit a sample, use BinaryCrossEntropy"};
-
 Signature cross_entropy_signature(const Operand& target) {
   return {.name = "cross_entropy",
           .operands = {{.name = "logits", .core = "K"}, target},
@@ -62,7 +50,7 @@ Signature row_function(const char* name, bool gives_rows) {
 KernelEntry cross_entropy_of_labels_kernel() {
   return {.signature = cross_entropy_signature(kLabelsOperand),
           .run = run_loop<kOfLabels>,
-          .after_layer = labels_after_layer};
+          .after_layer = run_classes_after_layer<kOfLabels, kOfManyLabels>};
 }
 
 KernelEntry cross_entropy_of_probabilities_kernel() {

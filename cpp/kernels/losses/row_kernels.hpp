@@ -5,8 +5,15 @@
 
 namespace fusedloss {
 
+constexpr Dimension kClasses = {.letter = 'K',
+                                .least = 2,
+                                .requirement = "at least two classes",
+                                .advice = ". For one logit a sample, use BinaryCrossEntropy"};
+
 KernelEntry cross_entropy_of_labels_kernel();
 KernelEntry cross_entropy_of_probabilities_kernel();
+KernelEntry class_statistics_kernel();
+KernelEntry divergence_kernel();
 KernelEntry gaussian_mixture_kernel();
 KernelEntry softmax_kernel();
 KernelEntry log_softmax_kernel();

@@ -15,6 +15,12 @@ struct Shares {
 };
 
 // A row's sum of shares is 1 + rest. Keeping the 1 apart keeps a confident prediction's digits.
+// Under 1.5 exactly one logit is the maximum. Over it, subtracting 1 loses nothing.
+template <class T>
+FL_INLINE Vec<T> rest_of(Vec<T> sum, Vec<T> low_sum) {
+  return select(sum >= 1.5, sum - 1, low_sum);
+}
+
 template <class T>
 struct Normaliser {
   Vec<T> max;
@@ -29,8 +35,7 @@ struct Normaliser {
       : max(rows_at(shares.max, row)) {
     const Vec<T> sum = rows_at(shares.sum, row);
     empty = sum == 0;
-    // Under 1.5 exactly one logit is the maximum. Over it, subtracting 1 loses nothing.
-    rest = select(sum >= 1.5, sum - 1, rows_at(shares.low_sum, row));
+    rest = rest_of(sum, rows_at(shares.low_sum, row));
     log = log1p(rest);
     undefined = sum - sum;
     inverse = 1 / (1 + rest) + undefined;
@@ -41,6 +46,7 @@ struct Normaliser {
 struct Rise {
   Mask<double> none;
   Vec<double> height;
+  Vec<double> factor;  // of the shares
 };
 
 // Measures two parts of a row from the higher of their maxima, which `a` alone then holds.
@@ -50,9 +56,10 @@ FL_INLINE std::array<Rise, 2> make_additive(Shares<Vec<double>>& a, Shares<Vec<d
   const auto raise = [&](Shares<Vec<double>>& part) FL_ALWAYS {
     const Mask<double> none = part.max == top;
     const Vec<double> height = keep(!none, (top - part.max) * inverse_temperature);
-    part.sum *= exp_nonpositive(-height);
+    const Vec<double> factor = exp_nonpositive(-height);
+    part.sum *= factor;
     part.low_sum = select(none, part.low_sum, part.sum);
-    return Rise{none, height};
+    return Rise{none, height, factor};
   };
   const std::array rises = {raise(a), raise(b)};
   a.max = top;

@@ -23,13 +23,17 @@ struct ExpReduction {
   FL_INLINE Vec<T> mantissa() const { return fma(fma(curve, f, 1), f, 1); }
 };
 
+// Its exponential is exactly 0.
+template <class T>
+constexpr double kLeastExponent = isa::kVanishingPower<Scalar<T>> * kLog2;
+
 // For x <= 0 only. Subnormal results may be 0, and exp(-inf) is exactly 0.
 // As a float, log 2 happens to be right to 28 bits, so kQuick reduces x in one fused step. That
 // adds an error of |x| / 40 ulp, far less than rounding x has cost if x is a difference.
 template <bool kQuick = false, class T>
 FL_INLINE Vec<T> exp_nonpositive(Vec<T> x) {
   using R = ExpReduction<T>;
-  x = max(x, isa::kVanishingPower<Scalar<T>> * kLog2);
+  x = max(x, kLeastExponent<T>);
   const Vec<T> power = R::power_of(x);
   const R r(power, kQuick && kIsFloat<T> && isa::kHasFma ? fma(power, -kLog2, x)
                                                          : R::less_power(x, power));

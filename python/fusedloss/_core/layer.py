@@ -31,7 +31,7 @@ class Layer(NamedTuple):
         )
         if isinstance(X, np.ndarray):
             X = X.reshape(math.prod(X.shape[:-1]), X.shape[-1])
-        has_classes = spec.target.kind == "class" and weight is not None
+        has_classes = spec.target.has_classes and weight is not None
         return cls(
             X=X,
             weight=None if weight is None else weight.reshape(weight.shape[:2]),
@@ -46,11 +46,6 @@ class Layer(NamedTuple):
         return self._replace(
             X=None if X is None else X.astype(self.dtype, copy=False), offset=offset
         )
-
-    def classes(self, index: slice) -> Layer:
-        weight = self.weight[index]
-        bias = None if self.bias is None else self.bias[index]
-        return self._replace(weight=weight, bias=bias, width=len(weight))
 
     def outputs(self) -> Array:
         """A row for each sample."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal, TypeAlias
 
@@ -12,6 +12,7 @@ from fusedloss._core.arrays import Array
 from fusedloss._core.options import refuse_learnable
 from fusedloss._core.pickling import PicklesByPublicName
 from fusedloss._core.spec import Interval, Spec
+from fusedloss._core.teacher import KernelWithTeacher
 from fusedloss._fusedloss import Kernel
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
@@ -28,7 +29,15 @@ def option(default: Any, check: Callable[[str, Any], Any]) -> Any:
 def _kernel_for(spec: Spec, title: str) -> Kernel:
     """Fails unless the spec agrees with the kernel's signature."""
     names = [output.name for output in spec.outputs]
-    kernel = Kernel(spec.kernel, title, names, spec.options, spec.in_double, spec.layer_outputs)
+    kernel = (KernelWithTeacher if spec.has_target_layer else Kernel)(
+        spec.kernel,
+        title,
+        names,
+        spec.options,
+        in_double=spec.in_double,
+        layer_outputs=spec.layer_outputs,
+        precision=spec.precision,
+    )
     support = Interval(*kernel.support)
     if (support, kernel.class_target) != (spec.target.support, spec.target.classifies):
         raise TypeError(
@@ -226,7 +235,7 @@ class Loss(PicklesByPublicName):
         Raises
         ------
         NotImplementedError
-            For the mixture, and for a loss whose gradient is not its value's.
+            For the mixture, `KLDivergence`, and a loss whose gradient is not its value's.
 
         Examples
         --------
@@ -238,6 +247,46 @@ class Loss(PicklesByPublicName):
 
         options: dict[str, Any] = {"sample_weight": sample_weight, "normalizer": normalizer}
         return hessian_product(self, outputs, target, vector, reduction=reduction, **options)
+
+    def statistics(
+        self, outputs: Outputs, target: Any, names: Iterable[str] | None = None
+    ) -> dict[str, Array]:
+        """Several numbers for each sample of a classifier, from one pass.
+
+        `CrossEntropy` with labels has `log_prob`, `entropy`, `logsumexp`, `mode`, `mode_log_prob`
+        and `rank`, which counts the classes that are strictly likelier than the label. They follow
+        `temperature`, `softcap` and `ignore_index`, and no other option. `KLDivergence` has
+        `divergence`, which is its value, `mode` and `target_mode`. `Linear` has its loss's.
+
+        Parameters
+        ----------
+        outputs, target
+            As in a call of the loss.
+        names : iterable of str, optional
+            The statistics that are wanted. By default, all.
+
+        Returns
+        -------
+        dict of ndarray
+            Each in the samples' shape. An ignored sample has 0, or -1 in an array of integers.
+
+        Raises
+        ------
+        NotImplementedError
+            For any other loss.
+
+        Examples
+        --------
+        >>> import fusedloss as fl
+        >>> found = fl.CrossEntropy().statistics([[1.0, 3.0], [2.0, 1.0]], [0, -100])
+        >>> found["log_prob"].round(4).tolist(), found["rank"].tolist()
+        ([-2.1269, 0.0], [1, -1])
+        """
+        from fusedloss._core.statistics import chosen, measure  # which builds on this class
+
+        wanted = chosen(self, names)
+        found = measure(self, outputs, target, wanted)
+        return {statistic.name: x for statistic, x in zip(wanted, found, strict=True)}
 
     @property
     def output_names(self) -> tuple[str, ...]:

@@ -32,15 +32,24 @@ class Interval(NamedTuple):
 
 
 class Target(NamedTuple):
-    """What is observed. A `"class"` is an index, or a row of probabilities over the classes."""
+    """What is observed.
 
-    kind: Literal["real", "count", "binary", "class"]
+    A `"class"` is an index, or a row of probabilities over the classes. `"logits"` are another
+    model's.
+    """
+
+    kind: Literal["real", "count", "binary", "class", "logits"]
     support: Interval = Interval()
     ignore_index: int | None = None  # the label that masks a sample
 
     @property
     def classifies(self) -> bool:
         return self.kind in ("binary", "class")
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether the outputs are a row of logits."""
+        return self.kind in ("class", "logits")
 
 
 REAL = Target("real")
@@ -49,6 +58,7 @@ POSITIVE = Target("real", Interval(0, math.inf, low_open=True, high_open=True))
 COUNT = Target("count", NON_NEGATIVE.support)
 BINARY = Target("binary", Interval(0, 1))
 CLASS = Target("class", NON_NEGATIVE.support)
+LOGITS = Target("logits")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -71,6 +81,8 @@ class Spec:
     has_hessian: bool = True  # `hvp` exists, if the gradient is exact
     least_squares: bool = False  # it is a Gaussian's whose variance is unknown, and left out
     layer_outputs: int = 0  # of the kernel, if a linear layer feeds it; 1 for all the logits
+    precision: str | None = None  # of that layer's products
+    statistics_kernel: str | None = None  # for `statistics`; it takes the options but `class_weight`
     in_double: bool = False  # it computes in float64, whatever the arrays hold
     # The loss's own options for a table: a row of outputs a sample, and classes counted from 0.
     table_options: Mapping[str, Any] = field(default_factory=dict)
@@ -80,9 +92,17 @@ class Spec:
         class_weight: Any = self.options.get("class_weight")
         return class_weight is not None and not all(class_weight)
 
-    def after_layer(self) -> "Spec":
+    @property
+    def has_target_layer(self) -> bool:
+        return bool(self.layer_outputs) and self.target.kind == "logits"
+
+    def after_layer(self, precision: str | None = None) -> "Spec":
         """That of this loss after a linear layer."""
-        has_classes = self.target.kind == "class"
-        names = ("hidden", "weight", "bias") if has_classes else ("X", "weight", "bias", "offset")
-        outputs = tuple(map(Output, names))
-        return replace(self, outputs=outputs, layer_outputs=len(self.outputs), table_options={})
+        names = ("hidden", "weight", "bias") if self.target.has_classes else ("X", "weight", "bias", "offset")
+        return replace(
+            self,
+            outputs=tuple(map(Output, names)),
+            layer_outputs=len(self.outputs),
+            precision=precision,
+            table_options={},
+        )

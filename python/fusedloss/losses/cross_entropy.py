@@ -10,16 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fusedloss._core.arrays import Array, as_array
-from fusedloss._core.loss import Loss, Outputs, option
+from fusedloss._core.loss import Loss, option
 from fusedloss._core.options import fraction, integer, number, optional_positive, positive
-from fusedloss._core.softmax import argmax, softmax
-from fusedloss._core.spec import CLASS, Output, Spec
+from fusedloss._core.spec import CLASS, Spec
 from fusedloss.losses.best_logits import best_under_cap, log_shares
 from fusedloss.losses.class_counts import TargetReader
-from fusedloss.losses.outputs import read_outputs
-
-# Logits are scaled in float64 unless the temperature and the cap lie between these.
-_SAFE_IN_FLOAT32 = (1e-15, 1e15)
+from fusedloss.losses.logits import LOGITS_OUTPUT, OfLogits
 
 
 def checked_class_weights(name: str, value: Any) -> Array:
@@ -55,7 +51,7 @@ class Categorical(Loss):
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class CrossEntropy(Categorical):
+class CrossEntropy(Categorical, OfLogits):
     """Softmax cross-entropy of logits.
 
     The logits have K classes along `axis`, and one of -inf is a masked class. The target is class
@@ -98,100 +94,13 @@ class CrossEntropy(Categorical):
         unweighted = set(options["class_weight"] or [1]) == {1}
         return Spec(
             kernel="cross_entropy",
-            outputs=(Output("logits", link="log_softmax", role="location"),),
+            outputs=(LOGITS_OUTPUT,),
             target=CLASS._replace(ignore_index=self.ignore_index),
             options=options | {"axis": self.axis},
             likelihood=unweighted and self.label_smoothing == 0 and self.z_loss == 0,
+            statistics_kernel="class_statistics",
             table_options={"axis": -1, "ignore_index": -100},
         )
-
-    def _logits(self, outputs: Outputs, dtype: str | None = None) -> tuple[Array, int]:
-        layout, (logits,) = read_outputs(self, outputs)
-        return logits.astype(dtype or layout.value_dtype, copy=False), self.axis
-
-    def _probabilities(self, logits: Array, axis: int) -> Array:
-        if self.softcap is None and self.temperature == 1:
-            return softmax(logits, axis)
-        low, high = _SAFE_IN_FLOAT32
-        is_safe = low < self.temperature < high and low < (self.softcap or 1) < high
-        x = logits if is_safe else logits.astype(np.float64)
-        # What overflows here has a probability of 0, or is at the cap.
-        with np.errstate(over="ignore", invalid="ignore"):
-            if self.softcap is None:
-                x = (x - x.max(axis, keepdims=True)) / self.temperature
-            else:
-                capped = self.softcap * np.tanh(x / self.temperature / self.softcap)
-                x = np.where(x == -np.inf, x, capped)
-        return softmax(x, axis).astype(logits.dtype, copy=False)
-
-    def parameters(self, outputs: Outputs) -> dict[str, Array]:
-        """The classes' probabilities, after `temperature` and `softcap`.
-
-        Parameters
-        ----------
-        outputs : array_like or tuple of array_like
-            As in a call of the loss.
-
-        Returns
-        -------
-        dict of ndarray
-            `probabilities`, in the logits' shape.
-
-        Examples
-        --------
-        >>> import fusedloss as fl
-        >>> found = fl.CrossEntropy(temperature=2).parameters([[1.0, 3.0]])
-        >>> found["probabilities"].round(4).tolist()
-        [[0.2689, 0.7311]]
-        """
-        return {"probabilities": self._probabilities(*self._logits(outputs))}
-
-    def distribution(self, outputs: Outputs) -> Any:
-        """One draw from `scipy.stats.multinomial`, in float64.
-
-        Parameters
-        ----------
-        outputs : array_like or tuple of array_like
-            As in a call of the loss.
-
-        Returns
-        -------
-        frozen distribution of `scipy.stats`
-            Its `p` has shape `(..., K)`: the classes are last, whatever `axis` is.
-
-        Examples
-        --------
-        >>> import fusedloss as fl
-        >>> fl.CrossEntropy().distribution([[1.0, 3.0]]).pmf([[0, 1]]).round(4).tolist()
-        [0.8808]
-        """
-        from scipy import stats
-
-        logits, axis = self._logits(outputs, "float64")
-        p = np.moveaxis(self._probabilities(logits, axis), axis, -1)
-        return stats.multinomial(1, p / p.sum(-1, keepdims=True))
-
-    def mode(self, outputs: Outputs) -> Any:
-        """The likeliest class; on a tie, the lowest.
-
-        Parameters
-        ----------
-        outputs : array_like
-            The logits.
-
-        Returns
-        -------
-        ndarray of int
-            In the logits' shape without `axis`.
-
-        Examples
-        --------
-        >>> import fusedloss as fl
-        >>> fl.CrossEntropy().mode([[1.0, 3.0], [2.0, 2.0]]).tolist()
-        [1, 0]
-        """
-        _, (logits,) = read_outputs(self, outputs)
-        return argmax(logits, self.axis)
 
     def initial_outputs(self, target: ArrayLike, sample_weight: ArrayLike | None = None) -> Array:
         """The constant logits with the least loss, such as a last layer's bias starts from.

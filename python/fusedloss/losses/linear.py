@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field, fields
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fusedloss._core.arrays import Array
+from fusedloss._core.arrays import Array, stand_in
 from fusedloss._core.calls import check_loss, plan, takes_one_array
 from fusedloss._core.layer import Layer
 from fusedloss._core.loss import Loss, Outputs, option
 from fusedloss._core.spec import Spec
 from fusedloss.losses.cross_entropy import Categorical, CrossEntropy
-
-_ROWS, _CLASSES = 1024, 2048  # to a tile of logits in `mode`
 
 
 def _precision(name: str, value: Any) -> str | None:
@@ -28,13 +26,15 @@ def _precision(name: str, value: Any) -> str | None:
 class AfterLayer(Loss):
     """What both spellings share."""
 
+    precision: str | None
+
     @property
     def _inner(self) -> Loss:
         """The loss of the layer's outputs."""
         raise NotImplementedError
 
     def _declare(self) -> Spec:
-        return self._inner.spec.after_layer()
+        return self._inner.spec.after_layer(self.precision)
 
     def _layer(self, outputs: Outputs, dtype: str | None = None) -> tuple[Layer, tuple[int, ...]]:
         """And the shape of the samples."""
@@ -47,7 +47,7 @@ class AfterLayer(Loss):
         table = table.reshape(*samples, table.shape[1])
         return (
             table
-            if self.spec.target.kind == "class"
+            if self.spec.target.has_classes
             else tuple(table[..., p] for p in range(table.shape[-1]))
         )
 
@@ -95,7 +95,7 @@ class AfterLayer(Loss):
         return self._inner.distribution(self._inner_outputs(outputs, "float64"))
 
     def mode(self, outputs: Outputs) -> Any:
-        """The peak of the predicted distribution. A class is found a tile of logits at a time.
+        """The peak of the predicted distribution. A class is found without holding the logits.
 
         Parameters
         ----------
@@ -114,20 +114,11 @@ class AfterLayer(Loss):
         >>> fl.LinearCrossEntropy().mode((hidden, weight)).tolist()
         [1, 0]
         """
-        if self.spec.target.kind != "class":
+        if not self.spec.target.has_classes:
             return self._inner.mode(self._inner_outputs(outputs))
-        layer, samples = self._layer(outputs)
-        best = np.empty(math.prod(samples), np.intp)
-        for first in range(0, len(best), _ROWS):
-            block, winners, heights = layer.rows(slice(first, first + _ROWS)), [], []
-            each = np.arange(block.X.shape[0])
-            for start in range(0, layer.width, _CLASSES):
-                logits = block.classes(slice(start, start + _CLASSES)).outputs()
-                top = logits.argmax(1)
-                winners.append(start + top)
-                heights.append(logits[each, top])
-            best[first : first + _ROWS] = np.array(winners)[np.argmax(heights, 0), each]
-        return best.reshape(samples)[()]
+        any_labels = stand_in(plan(self, outputs).samples, np.int8)
+        found = _classifier(self.precision).statistics(outputs, any_labels, ["mode"])
+        return found["mode"][()]
 
     def grad_and_hess(
         self,
@@ -179,10 +170,15 @@ class Linear(AfterLayer):
     Parameters
     ----------
     loss : Loss
-        A loss of independent samples, formulas included, or `CrossEntropy`, with labels.
+        A loss of independent samples, formulas included, `CrossEntropy` with labels, or
+        `KLDivergence`, whose target is then the teacher's layer: `(X, weight)` or
+        `(X, weight, bias)`, of any width.
     precision : {"highest", "high", "medium"}, optional
-        The error that is permitted in a product with many classes. Every level now computes as
-        `"highest"` does, in float32 or float64.
+        The error that a float32 cross-entropy with many classes may have. `"highest"` multiplies
+        in floating point. `"high"` may screen the classes in 16-bit integers, for at most twice
+        float32's error. `"medium"` may use 8 bits, for an error of about 1e-3 in a sample's loss;
+        its gradient is that of `"high"`. By default, `"high"` for a 16-bit weight, and otherwise
+        `"highest"`.
 
     Examples
     --------
@@ -252,3 +248,8 @@ class LinearCrossEntropy(AfterLayer, Categorical):
     @property
     def _inner(self) -> Loss:
         return CrossEntropy(**{item.name: getattr(self, item.name) for item in fields(Categorical)})
+
+
+@cache
+def _classifier(precision: str | None) -> Loss:
+    return LinearCrossEntropy(precision=precision)

@@ -119,6 +119,8 @@ def _terms(loss: Any, target: Any, members: list[Any]) -> rows.Terms:
         return rows.Terms(losses, np.ones(y.shape), lambda w: [_times(w, g) for g in grads])
     if name == "Linear" and type(loss.loss).__name__ == "CrossEntropy":
         return rows.LinearCrossEntropy(loss.loss, np.asarray(target), *members[:3])
+    if name == "Linear" and type(loss.loss).__name__ == "KLDivergence":
+        return rows.LinearKLDivergence(loss.loss, list(map(_dense, target)), *members[:3])
     if name == "Linear":
         return _after_layer(loss.loss, target, *members)
     if not hasattr(rows, name):

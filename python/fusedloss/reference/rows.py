@@ -123,9 +123,42 @@ def CrossEntropy(loss: Any, target: Any, logits: Any) -> Terms:
     )
 
 
-def LinearCrossEntropy(loss: Any, target: Any, hidden: Any, weight: Any, bias: Any = None) -> Terms:
-    terms = CrossEntropy(loss, target, hidden @ weight.T + (0 if bias is None else bias))
+def KLDivergence(loss: Any, target: Any, logits: Any) -> Terms:
+    log_s, log_p = (
+        log_softmax(np.moveaxis(np.asarray(x, np.float64), loss.axis, -1) / loss.temperature)
+        for x in (logits, target.reshape(logits.shape))
+    )
+    s, p, beta = np.exp(log_s), np.exp(log_p), loss.beta
+    if beta == 0:
+        losses, by_s = times(p, log_p - log_s).sum(-1), None
+    elif beta == 1:
+        losses, by_s = times(s, log_s - log_p).sum(-1), times(s, log_s - log_p)
+    else:
+        log_m = np.logaddexp(np.log(beta) + log_p, np.log1p(-beta) + log_s)
+        by_s = (1 - beta) * times(s, log_s - log_m)
+        losses = (beta * times(p, log_p - log_m) + by_s).sum(-1)
+    grad = (s - p if by_s is None else by_s - s * by_s.sum(-1, keepdims=True)) / loss.temperature
+    return Terms(
+        losses,
+        np.ones(losses.shape),
+        lambda factor: [np.moveaxis(times(factor[..., None], grad), -1, loss.axis)],
+    )
 
+
+def _logits_of(hidden: Any, weight: Any, bias: Any = None) -> Any:
+    return hidden @ weight.T + (0 if bias is None else bias)
+
+
+def LinearCrossEntropy(loss: Any, target: Any, hidden: Any, weight: Any, bias: Any = None) -> Terms:
+    return _through_layer(CrossEntropy(loss, target, _logits_of(hidden, weight, bias)), hidden, weight)
+
+
+def LinearKLDivergence(loss: Any, target: Any, hidden: Any, weight: Any, bias: Any = None) -> Terms:
+    terms = KLDivergence(loss, _logits_of(*target), _logits_of(hidden, weight, bias))
+    return _through_layer(terms, hidden, weight)
+
+
+def _through_layer(terms: Terms, hidden: Any, weight: Any) -> Terms:
     def grads(factor: Any) -> list[Any]:
         g = terms.grads(factor)[0].reshape(-1, len(weight))
         rows = times(1.0 * g.any(-1, keepdims=True), hidden.reshape(len(g), weight.shape[1]))

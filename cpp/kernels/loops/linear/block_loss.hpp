@@ -31,6 +31,7 @@ class BlockLoss {
     job_.divisor = outer_.divisor;
     job_.output_count = outer_.classes ? 1 : outer_.layer_outputs;
     job_.columns = job_.classes = outer_.classes;
+    job_.statistic_count = outer_.statistic_count;
     job_.shape.axes = job_.position_shape.axes = 1;
     describe(job_.position, nullptr, Type::kUInt8, 1, 1);
     job_.position.column_stride = 0;
@@ -48,7 +49,15 @@ class BlockLoss {
     read_into(job_.target, outer_.target, rows, buffer(kTargets));
     read_into(job_.weight, outer_.weight, rows, buffer(kWeights));
     read_into(job_.upstream, outer_.upstream, rows, buffer(kUpstream));
-    const bool buffers_values = !point(job_.values, outer_.values, rows, buffer(kValues));
+    point(job_.values, outer_.values, rows, buffer(kValues));
+    const bool gives_statistics = job_.want == Want::kValue;
+    for (int i = 0; i < job_.statistic_count; ++i) {
+      if (gives_statistics) {
+        point(job_.statistics[i], outer_.statistics[i], rows, buffer(kStatistics + i));
+      } else {
+        read_into(job_.statistics[i], outer_.statistics[i], rows, buffer(kStatistics + i));
+      }
+    }
 
     Totals found =
         loss_.evaluate({job_, schedule, pass_.in_double, pass_.weight_scale, pass_.grad_scale});
@@ -56,14 +65,15 @@ class BlockLoss {
       const Fault fault = std::exchange(found.fault, kNoTotals.fault);
       report(found, outer_, fault.argument, rows.first + fault.position, fault.value);
     }
-    if (buffers_values) {
-      write_samples(outer_.shape, outer_.values, rows.first, rows.count, buffer(kValues));
+    write_back(job_.values, outer_.values, rows, buffer(kValues));
+    for (int i = 0; gives_statistics && i < job_.statistic_count; ++i) {
+      write_back(job_.statistics[i], outer_.statistics[i], rows, buffer(kStatistics + i));
     }
     return found;
   }
 
  private:
-  enum { kTargets, kWeights, kUpstream, kValues, kBuffers };
+  enum { kTargets, kWeights, kUpstream, kValues, kStatistics, kBuffers = kStatistics + kMaxStatistics };
   double* buffer(int number) const { return buffers_ + number * capacity_; }
 
   static void describe(View& view, void* data, Type type, int item_size, Index stride) {
@@ -99,6 +109,12 @@ class BlockLoss {
   void read_into(View& view, const View& whole, Range rows, double* spare) const {
     if (point(view, whole, rows, spare)) return;
     read_samples(outer_.shape, whole, rows.first, rows.count, spare);
+  }
+
+  // Results that point() could not place where they belong.
+  void write_back(const View& view, const View& whole, Range rows, const double* spare) const {
+    if (view.data != reinterpret_cast<const char*>(spare)) return;
+    write_samples(outer_.shape, whole, rows.first, rows.count, spare);
   }
 
   const Pass& pass_;

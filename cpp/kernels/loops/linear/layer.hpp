@@ -1,4 +1,4 @@
-// The weight and bias of a linear layer, and their gradients, one tile of classes at a time.
+// The arrays of a linear layer, read a few rows or classes at a time.
 #pragma once
 
 #include "kernels/loops/linear/product.hpp"
@@ -12,141 +12,121 @@ inline Grid grid_of(const View& view, Range classes, Range columns) {
                  columns);
 }
 
-template <class T>
-bool has_plain_weight(const Job& job) {
-  const View& view = job.outputs[kWeight];
-  return view.column_stride == sizeof(T) && view.strides[0] > 0 &&
-         is_native<T>(view, view.data, view.strides[0]);
-}
+inline bool has_target_layer(const Job& job) { return job.output_count > kTargetWeight; }
 
-// Part of the weight, where it lies if it is plain, else in `buffer`.
-template <class T>
-Matrix<T> weight_tile(const Job& job, Range classes, Range columns, T* buffer) {
-  const Grid grid = grid_of(job.outputs[kWeight], classes, columns);
-  if (has_plain_weight<T>(job)) {
-    const Index pitch = grid.line_stride / Index{sizeof(T)};
-    return {reinterpret_cast<T*>(grid.data), classes.count, columns.count, pitch};
+struct Layer {
+  const View &input, &weight, &bias;
+  const CompressedRows& sparse;  // the input, if it is sparse
+  Index depth, classes;
+  Argument damaged;  // what a bad sparse index is reported as
+
+  static Layer of_outputs(const Job& job) {
+    return {.input = job.outputs[kHidden],
+            .weight = job.outputs[kWeight],
+            .bias = job.outputs[kBias],
+            .sparse = job.sparse,
+            .depth = job.columns,
+            .classes = job.classes,
+            .damaged = Argument::kSparseIndex};
   }
-  read(grid, buffer, columns.count);
-  return {buffer, classes.count, columns.count, columns.count};
-}
 
-// Starts each row of the logits at the bias, for the classes from `first` on.
-template <class T>
-void fill_with_bias(const Job& job, Index first, Matrix<T> logits) {
-  if (const View& bias = job.outputs[kBias]; bias.data) {
+  static Layer of_target(const Job& job) {
+    return {.input = job.target,
+            .weight = job.outputs[kTargetWeight],
+            .bias = job.outputs[kTargetBias],
+            .sparse = job.sparse_target,
+            .depth = job.target_columns,
+            .classes = job.classes,
+            .damaged = Argument::kSparseTargetIndex};
+  }
+
+  template <class T>
+  bool has_plain_weight() const {
+    return weight.column_stride == sizeof(T) && weight.strides[0] > 0 &&
+           is_native<T>(weight, weight.data, weight.strides[0]);
+  }
+
+  // What the `buffer` of weights_of() needs for so many classes.
+  template <class T>
+  Index room_for_weights(Index count) const {
+    return has_plain_weight<T>() ? 0 : count * depth;
+  }
+
+  // Some rows of the weight, where they lie if it is plain, else in `buffer`.
+  template <class T>
+  Matrix<T> weights_of(Range some, T* buffer) const {
+    const Grid grid = grid_of(weight, some, {0, depth});
+    if (has_plain_weight<T>()) {
+      const Index pitch = grid.line_stride / Index{sizeof(T)};
+      return {reinterpret_cast<T*>(grid.data), some.count, depth, pitch};
+    }
+    read(grid, buffer, depth);
+    return {buffer, some.count, depth, depth};
+  }
+
+  // The memory of as many rows of the weight after these, if they have no gaps between them.
+  Upcoming weights_after(Range some) const {
+    const Index step = weight.strides[0];
+    if (step != depth * weight.item_size) return {};
+    return {weight.data + some.end() * step, std::min(some.count, classes - some.end()) * step};
+  }
+
+  template <class T>
+  void read_bias(Range some, T* to) const {
+    if (!bias.data) return void(std::fill_n(to, some.count, 0));
     const Index step = bias.strides[0];
-    read(Grid{bias, bias.data + first * step, 1, 0, logits.columns, step}, logits.data, 0);
-  } else {
-    std::fill_n(logits.data, logits.columns, 0);
+    read(Grid{bias, bias.data + some.first * step, 1, 0, some.count, step}, to, 0);
   }
-  for (Index r = 1; r < logits.rows; ++r) std::copy_n(logits.data, logits.columns, logits.row(r));
-}
 
-// Adds the rows of a matrix to `sum`.
-template <class T, class S>
-void add_rows(Matrix<T> matrix, S* __restrict sum) {
-  constexpr Index W = kLanes<T>, kRun = 8;  // rows that are added in T before they join a sum of S
-  const Index whole = matrix.columns / W * W;
-  for (Index first = 0; first < matrix.rows; first += kRun) {
-    const Index end = std::min(matrix.rows, first + kRun);
-    for (Index c = 0; c < matrix.columns; c += W) {
-      const int count = c < whole ? W : matrix.columns - whole;
-      Vec<T> run = 0;
-      for (Index r = first; r < end; ++r) run += Vec<T>::load(matrix.row(r) + c, count, 0);
-      T lanes[W];
-      run.store(lanes);
-      if (c < whole) {
-        for (int i = 0; i < W; ++i) sum[c + i] += lanes[i];
-      } else {
-        for (int i = 0; i < count; ++i) sum[c + i] += lanes[i];
-      }
+  // Reads the input's rows from this sample on. A sparse row is made dense.
+  template <class T>
+  Fault read_input(const Shape& shape, Index sample, Matrix<T> to) const {
+    if (!sparse.values) {
+      read_window(shape, input, {sample, to.rows, 0, depth}, Lanes::kAlong, to.data, to.pitch);
+      return kNoTotals.fault;
     }
-  }
-}
-
-// The running gradient of the weight and the bias. A pointer is null if it is not wanted.
-//
-// A float that takes thousands of terms loses its digits. So the bias is summed in double, and so
-// is the weight between blocks of rows, if there are many and there is room for `weight_total`.
-template <class T>
-struct LayerGrad {
-  T* weight;
-  double* weight_total;
-  double* bias;
-
-  void clear(Range classes, Index depth) const {
-    if (weight) std::fill_n(weight + classes.first * depth, classes.count * depth, 0);
-    if (weight_total) std::fill_n(weight_total + classes.first * depth, classes.count * depth, 0);
-    if (bias) std::fill_n(bias + classes.first, classes.count, 0);
-  }
-
-  // `by_logits` is the gradient of a tile of logits, whose classes start at `first`.
-  void add_block(Index first, Matrix<T> by_logits, Matrix<T> hidden, Shelf& shelf) const {
-    if (bias) add_rows(by_logits, bias + first);
-    if (!weight) return;
-    const Index depth = hidden.columns;
-    add_transposed_product<T>({weight + first * depth, by_logits.columns, depth, depth}, by_logits,
-                              hidden, shelf);
-    if (!weight_total) return;
-    for (Index i = first * depth; i < (first + by_logits.columns) * depth; ++i) {
-      weight_total[i] += std::exchange(weight[i], 0);
+    for (Index r = 0; r < to.rows; ++r) {
+      if (!scatter(sample + r, to.row(r))) return {damaged, sample + r, 0};
     }
-  }
-
-  void add(const LayerGrad& other, Index classes, Index depth) const {
-    const auto add_all = [](auto* sum, const auto* terms, Index count) {
-      for (Index i = 0; sum && i < count; ++i) sum[i] += terms[i];
-    };
-    weight_total ? add_all(weight_total, other.weight_total, classes * depth)
-                 : add_all(weight, other.weight, classes * depth);
-    add_all(bias, other.bias, classes);
-  }
-
-  void store(const Job& job) const {
-    const auto store_all = [&](const View& view, const auto* sum, Index length) {
-      if (!sum || reinterpret_cast<const char*>(sum) == view.data) return;
-      for (Index first = 0; first < job.classes; first += 256) {
-        const Range classes = {first, std::min<Index>(256, job.classes - first)};
-        write(grid_of(view, classes, {0, length}), sum + first * length, length);
-      }
-    };
-    weight_total ? store_all(job.grads[kWeight], weight_total, job.columns)
-                 : store_all(job.grads[kWeight], weight, job.columns);
-    store_all(job.grads[kBias], bias, 1);
-  }
-};
-
-// The memory of several running gradients. The first weight's is the result itself, if it can be.
-template <class T>
-class LayerGrads {
- public:
-  LayerGrads(const Job& job, Scratch& scratch, Index count, bool has_total)
-      : weights_(job.classes * job.columns), classes_(job.classes) {
-    if (const View& view = job.grads[kWeight]; view.data) {
-      const bool plain = (job.columns == 1 || view.column_stride == sizeof(T)) &&
-                         view.strides[0] == job.columns * Index{sizeof(T)} &&
-                         is_native<T>(view, view.data);
-      const bool in_place = view.data == job.outputs[kWeight].data;  // and read until the end
-      if (plain && !in_place && !has_total) result_ = reinterpret_cast<T*>(view.data);
-      first_.weight = scratch.take<T>((count - bool(result_)) * weights_);
-      if (has_total) first_.weight_total = scratch.take<double>(count * weights_);
-    }
-    if (job.grads[kBias].data) first_.bias = scratch.take<double>(count * classes_);
-  }
-
-  LayerGrad<T> operator[](Index i) const {
-    const auto at = [](auto* data, Index offset) { return data ? data + offset : nullptr; };
-    return {
-        .weight = result_ && i == 0 ? result_ : at(first_.weight, (i - bool(result_)) * weights_),
-        .weight_total = at(first_.weight_total, i * weights_),
-        .bias = at(first_.bias, i * classes_)};
+    return kNoTotals.fault;
   }
 
  private:
-  const Index weights_, classes_;
-  LayerGrad<T> first_ = {};
-  T* result_ = nullptr;
+  // False if an index is out of range.
+  template <class T>
+  bool scatter(Index sample, T* row) const {
+    const auto index = [&](const void* array, Index i) -> Index {
+      return sparse.wide_indices ? static_cast<const std::int64_t*>(array)[i]
+                                 : static_cast<const std::int32_t*>(array)[i];
+    };
+    std::fill_n(row, depth, 0);
+    const Index first = index(sparse.starts, sample), end = index(sparse.starts, sample + 1);
+    if (first < 0 || first > end || end > sparse.count) return false;
+    for (Index i = first; i < end; ++i) {
+      const Index column = index(sparse.columns, i);
+      if (column < 0 || column >= depth) return false;
+      row[column] += sparse.wide_values ? static_cast<const double*>(sparse.values)[i]
+                                        : static_cast<const float*>(sparse.values)[i];
+    }
+    return true;
+  }
+};
+
+// The logits of some classes for a block of rows, or their gradient.
+template <class T>
+struct LogitTile {
+  Range classes;
+  Lanes way;
+  // It has a row for each class if the lanes run across the block's rows, and else one for each
+  // of those.
+  Matrix<T> matrix;
+
+  Factor<T> by_class() const {
+    return way == Lanes::kAcross ? Factor<T>::of_rows(matrix) : Factor<T>::of_columns(matrix);
+  }
+  Factor<T> by_row() const {
+    return way == Lanes::kAcross ? Factor<T>::of_columns(matrix) : Factor<T>::of_rows(matrix);
+  }
 };
 
 }  // namespace fusedloss

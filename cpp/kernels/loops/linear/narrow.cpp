@@ -25,7 +25,7 @@ class NarrowLayer {
     std::fill_n(weight_, weight_size_, 0);
     const auto [grid, pitch] = weight_grid(job_.outputs[kWeight]);
     read(grid, weight_, pitch);
-    fill_with_bias(job_, 0, Matrix<T>{bias_, 1, job_.layer_outputs, 0});
+    Layer::of_outputs(job_).read_bias({0, job_.layer_outputs}, bias_);
   }
 
   Totals run() {

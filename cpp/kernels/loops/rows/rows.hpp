@@ -3,8 +3,8 @@
 //   Stats                             the record of what its sweeps find out about a row
 //   kCost                             rough nanoseconds a float element on AVX-512
 //   a constructor                     from the pass, scratch memory and the most rows at a time
-//   begin(rows)                       reads what those rows have besides outputs; gives their
-//   Totals measure(tile, stats, totals)      sweeps a tile and leaves statistics for each row
+//   begin(rows)                       reads what those rows have besides outputs; gives Totals
+//   measure(tile, stats, totals)      sweeps a tile and leaves statistics for each row
 //   finish(stats, rows, totals)       turns whole rows' statistics into values and coefficients
 //   values()                          each row's weighted value, if the job keeps them
 //   emit(tile, stats, measured)       writes the gradient, reusing what measure() left if it can
@@ -12,23 +12,26 @@
 //
 // and, if a row may be measured in parts,
 //
-//   make_additive(a, b)               changes two parts' statistics so that their sum is the
-//   whole's
+//   make_additive(a, b)               makes two parts' statistics add up to the whole's
+//
+// and, if some of its sums may need the whole row's statistics,
+//
+//   measures_twice()                  whether they do
+//   Sums, sums()                      their record, no larger than Stats, and the whole rows' table
+//   measure_again(tile, stats, sums, measured)
+//
+// results.hpp has what a loss with further statistics adds.
 //
 // In float, a total that is not finite has those rows done again in double.
 // For a job in place, only emit() may write over the caller's outputs.
 #pragma once
 
 #include "kernels/loops/passes.hpp"
-#include "kernels/loops/rows/table.hpp"
+#include "kernels/loops/rows/parts.hpp"
+#include "kernels/loops/rows/results.hpp"
 #include "kernels/loops/rows/tile.hpp"
 
 namespace fusedloss {
-
-template <class Loss>
-concept MeasuresParts = requires(Loss loss, typename Loss::template Stats<Vec<double>> stats) {
-  loss.make_additive(stats, stats);
-};
 
 template <template <class> class LossOf, class T>
 Totals run_rows(const Pass& pass, const Schedule& schedule, Range samples);
@@ -76,8 +79,7 @@ class Rows {
       }
     }
     tally.add(found);
-    if (job.values.data)
-      write_samples(job.shape, job.values, rows.first, rows.count, loss.values());
+    store_results(job, loss, 0, rows);
     return job.want >= Want::kGrad;
   }
 
@@ -96,6 +98,9 @@ class Rows {
         Totals found = loss.begin(rows);
         tile.load({first, rows.count, 0, job.columns}, job.want >= Want::kGrad, loss.overwrites());
         loss.measure(tile, stats, found);
+        if constexpr (MayMeasureTwice<Loss>) {
+          if (loss.measures_twice()) loss.measure_again(tile, stats, loss.sums(), true);
+        }
         loss.finish(stats, rows.count, found);
         if (!conclude(pass, own, loss, rows, found, tally)) continue;
         loss.emit(tile, stats, true);
@@ -106,9 +111,16 @@ class Rows {
     return schedule.sum(usual_chunking(samples, (job.columns + 6) * kCost, capacity), run_chunk);
   }
 
+  static void read_label_logits(const Job& job, const Loss& loss, Range rows) {
+    for (Index r = 0; r < rows.count; ++r) {
+      const Window label = {rows.first + r, 1, std::max<Index>(loss.labels()[r], 0), 1};
+      read_window(job.shape, job.outputs[0], label, Lanes::kAlong, loss.label_logits() + r, 1);
+    }
+  }
+
   // The tasks share the columns of a few rows: once to measure them, and again for the gradient.
   static Totals in_parts(const Pass& pass, const Schedule& schedule, Range samples) {
-    constexpr Index kMostParts = 64, kWidth = kAlong ? 32768 / sizeof(T) : 128;
+    constexpr Index kWidth = kAlong ? 32768 / sizeof(T) : 128;
     const Job& job = pass.job;
     const Index capacity = kAlong ? 1 : std::min<Index>(1024 / sizeof(T), samples.count);
     const double cost = capacity * job.columns * kCost;
@@ -123,7 +135,7 @@ class Rows {
     Tally tally;
     for (Index first = samples.first; first < samples.end(); first += capacity) {
       const Range rows = {first, std::min(capacity, samples.end() - first)};
-      // Calls use(part, tile, spare statistics) for each tile of these rows.
+      // Calls use(part, whether the tile is its first, tile, spare statistics) for each tile of these rows.
       const auto each_tile = [&](bool with_results, const auto& use) {
         schedule.each(parts, cost, [&](Index part, const Schedule& own) {
           Scratch own_scratch(own.shelf());
@@ -134,24 +146,18 @@ class Rows {
           for (Index c = part * span; c < end; c += kWidth) {
             tile.load({first, rows.count, c, std::min(kWidth, end - c)}, with_results,
                       loss.overwrites());
-            use(part, tile, spare);
+            use(part, c == part * span, tile, spare);
           }
         });
       };
-      Totals found = loss.begin(rows), checks[kMostParts];
-      std::fill_n(checks, parts, kNoTotals);
-      each_tile(false, [&](Index part, Tile<T, kWay>& tile, const Stats& spare) {
-        loss.measure(tile, spare, checks[part]);
-        partial.add(part, spare, rows.count, tile.window.column == part * span);
-      });
-      for (Index part = 0; part < parts; ++part) {
-        found.value += checks[part].value;
-        report(found, checks[part].fault);
+      Totals found = loss.begin(rows);
+      if constexpr (MayRank<Loss>) {
+        if (loss.ranks()) read_label_logits(job, loss, rows);
       }
-      partial.total(parts, rows.count, stats);
+      partial.measure(rows.count, stats, found, [&](bool, const auto& use) { each_tile(false, use); });
       loss.finish(stats, rows.count, found);
       if (!conclude(pass, schedule, loss, rows, found, tally)) continue;
-      each_tile(true, [&](Index, Tile<T, kWay>& tile, const Stats&) {
+      each_tile(true, [&](Index, bool, Tile<T, kWay>& tile, const Stats&) {
         loss.emit(tile, stats, false);
         tile.store();
       });

@@ -53,7 +53,10 @@ struct Cell {
   FL_INLINE V of_column(const S* array) const {
     return kAlong ? at(array + column, 0) : V(array[column]);
   }
-  FL_INLINE V column_number() const { return of_column(kColumnNumbers<S>.data()); }
+  FL_INLINE V column_number() const {
+    const S* const numbers = kColumnNumbers<S>.data();
+    return kAlong ? V::load(numbers) + V(column) : V(numbers[column]);
+  }
   FL_INLINE void prefetch(Ahead ahead) const {
     const auto address = ahead.address + row * ahead.row_step + column * ahead.column_step;
     // One request a cache line is enough.

@@ -61,40 +61,4 @@ struct Table : Record<T*> {
 template <class Loss, class T>
 using StatsOf = Table<Loss::template Stats, T>;
 
-// Running statistics for several parts of the same rows, each part owned by one task.
-template <class Loss, class T>
-class PartialStats {
- public:
-  PartialStats(const Loss& loss, Scratch& scratch, Index parts, Index capacity)
-      : loss_(loss), capacity_(capacity), data_(scratch.take<double>(parts * size())) {}
-
-  // `is_first` says that the part has had no tile of these rows yet.
-  void add(Index part, const StatsOf<Loss, T>& tile, Index rows, bool is_first) const {
-    is_first ? of(part).copy(tile) : merge(of(part), tile, rows);
-  }
-
-  // Merges the parts in order.
-  void total(Index parts, Index rows, const StatsOf<Loss, T>& total) const {
-    for (Index part = 1; part < parts; ++part) merge(of(0), of(part), rows);
-    total.copy(of(0));
-  }
-
- private:
-  Index size() const { return StatsOf<Loss, double>::size_for(capacity_); }
-  StatsOf<Loss, double> of(Index part) const { return {data_ + part * size(), capacity_}; }
-
-  template <class S>
-  void merge(const StatsOf<Loss, double>& into, const StatsOf<Loss, S>& from, Index rows) const {
-    for (Index r = 0; r < rows; r += kLanes<double>) {
-      auto a = into.load(r), b = from.load(r);
-      loss_.make_additive(a, b);
-      into.store_sum(r, a, b);
-    }
-  }
-
-  const Loss& loss_;
-  const Index capacity_;
-  double* const data_;
-};
-
 }  // namespace fusedloss

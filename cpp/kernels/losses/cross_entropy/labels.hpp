@@ -80,6 +80,8 @@ class Labels {
     return totals;
   }
 
+  const double* labels() const { return labels_; }
+
   void copy_row(Index row, const Labels& other, Index other_row) const {
     labels_[row] = other.labels_[other_row];
     rows_.mass[row] = other.rows_.mass[other_row];

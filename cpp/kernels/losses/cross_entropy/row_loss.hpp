@@ -1,11 +1,12 @@
 // Cross-entropy as the row loops call it. `TargetOf` is Labels or Probabilities.
 #pragma once
 
+#include "kernels/loops/linear/screen.hpp"
 #include "kernels/loops/rows/row_weights.hpp"
 #include "kernels/loops/rows/table.hpp"
 #include "kernels/losses/cross_entropy/curvature.hpp"
+#include "kernels/losses/cross_entropy/logits.hpp"
 #include "kernels/losses/cross_entropy/smoothing.hpp"
-#include "kernels/losses/cross_entropy/softcap.hpp"
 
 namespace fusedloss {
 
@@ -43,10 +44,18 @@ class CrossEntropyRows {
   }
   void end_copying(Index rows) const { weights_.mark_live(rows); }
 
+  LabelledSoftmax labelled_softmax() const {
+    return {.labels = target_.labels(),
+            .temperature = options_.temperature,
+            .softcap = options_.softcap,
+            .averages = smooths(),
+            .weighs_classes = !target_.is_plain()};
+  }
+
   template <Lanes kWay>
   void measure(Tile<T, kWay>& tile, const Stats<T*>& stats, Totals& totals) const {
-    cap(tile);
-    const Logits<T> x = logits(tile);
+    logits().begin(tile);
+    const Logits<T> x = logits().of(tile);
     find_max(tile.sweep(x.live), x.plane, stats.shares.max);
     target_.measure(tile, x, stats.shares.max, stats.target, totals);
     if (smooths()) measure_unmasked<T>(pass_.job, tile, x, stats.shares.max, stats.unmasked);
@@ -70,16 +79,16 @@ class CrossEntropyRows {
   template <Lanes kWay>
   void emit(Tile<T, kWay>& tile, const Stats<T*>& stats, bool measured) const {
     if (!measured) {
-      cap(tile);
-      exponentiate_again(tile, logits(tile), shares(tile), stats.shares.max);
+      logits().begin(tile);
+      exponentiate_again(tile, logits().of(tile), shares(tile), stats.shares.max);
     }
     if (const Plane<T> curvature = tile.curvatures[0]; curvature.data) {
       emit_curvature<T>(tile, shares(tile), weights_.live, rows_.curvature);
-      through_cap(tile, curvature);
-      through_cap(tile, curvature);
+      logits().chain(tile, curvature);
+      logits().chain(tile, curvature);
     }
     either(smooths(), [&](auto smooth) { emit_grad<smooth>(tile); });
-    through_cap(tile, tile.grads[0]);
+    logits().chain(tile, tile.grads[0]);
   }
 
  private:
@@ -88,16 +97,10 @@ class CrossEntropyRows {
     F value, per_share, per_class;
     CurvatureCoefficients<F> curvature;
   };
-  enum { kCapped, kSlopes, kShares };  // the tile's work planes
+  static constexpr int kShares = CappedLogits<T>::kPlanes;  // a work plane of the tile
 
   bool smooths() const { return options_.label_smoothing > 0; }
-  bool caps() const { return options_.softcap > 0; }
-
-  template <Lanes kWay>
-  Logits<T> logits(Tile<T, kWay>& tile) const {
-    return {caps() ? tile.work(kCapped) : tile.outputs[0], weights_.live,
-            inverse_temperature(options_)};
-  }
+  CappedLogits<T> logits() const { return {options_, weights_.live}; }
 
   // The shares wait in the gradient's place, unless that is slow or would destroy logits that
   // may be read again.
@@ -106,17 +109,6 @@ class CrossEntropyRows {
     const bool clash =
         tile.grads[0].data == tile.outputs[0].data && (pass_.job.in_place || !overwrites());
     return clash || tile.ragged() ? tile.work(kShares) : tile.grads[0];
-  }
-
-  template <Lanes kWay>
-  void cap(Tile<T, kWay>& tile) const {
-    if (!caps()) return;
-    soft_cap(tile, options_.softcap, options_.temperature, tile.work(kCapped), tile.work(kSlopes));
-  }
-
-  template <Lanes kWay>
-  void through_cap(Tile<T, kWay>& tile, Plane<T> plane) const {
-    if (caps()) times_slopes(tile, plane, tile.work(kSlopes));
   }
 
   template <bool kPlain>
@@ -161,7 +153,7 @@ class CrossEntropyRows {
 
   template <bool kSmooths, Lanes kWay>
   void emit_grad(Tile<T, kWay>& tile) const {
-    const Plane<T> x = logits(tile).plane;
+    const Plane<T> x = logits().of(tile).plane;
     const auto class_weight = class_weights_of<T>(pass_.job, tile.window);
     const auto complete = [=](auto cell, auto grad, auto live, auto per_class) FL_ALWAYS {
       if (kSmooths) grad -= keep(cell.load(x) != -kInf, per_class * class_weight(cell));
