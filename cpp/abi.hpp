@@ -70,9 +70,9 @@ struct Statistic {
 
 // What a kernel can compute, by name. Null if it cannot.
 struct Results {
-  const char* value = "value";          // one number for each sample
-  const char* grad = "grad";            // an array like each output
-  const char* curvature = "curvature";  // another such array
+  const char* value = "value";            // one number for each sample
+  const char* grad = "grad";              // an array like each output
+  const char* curvature = "curvature";    // another such array
   const Statistic* statistics = nullptr;  // the first of them is the value
   int statistic_count = 0;
 };
@@ -179,7 +179,7 @@ struct Job {
   Index classes;                     // the dimension K
   Index layer_outputs, weight_rows;  // of a linear layer, whose last outputs may be a bias alone
   CompressedRows sparse;             // the layer's input, if it is sparse
-  Index target_columns;  // the same two for the input of a layer that gives the target
+  Index target_columns;              // the same two for the input of a layer that gives the target
   CompressedRows sparse_target;
   Shape shape;
   View target, weight;

@@ -59,6 +59,10 @@ def rows(width, count=1):
     return lambda rng, shape: [2 * rng.standard_normal((*shape, width)) for _ in range(count)]
 
 
+def teacher(width):
+    return lambda rng, shape: rows(width)(rng, shape)[0]
+
+
 def layer(rng, shape):
     return [rng.standard_normal(size) for size in ((*shape, 6), (21, 6), 21)]
 
@@ -251,6 +255,9 @@ ROWWISE = [
         lambda rng, shape: rng.random((*shape, 4)),
         outputs=rows(4),
     ),
+    Entry("kl", fl.KLDivergence(), teacher(37), outputs=rows(37)),
+    Entry("kl_reverse", fl.KLDivergence(beta=1, temperature=1.7), teacher(5), outputs=rows(5)),
+    Entry("kl_mixed", fl.KLDivergence(beta=0.3), teacher(21), outputs=rows(21)),
     Entry(
         "mixture",
         fl.GaussianMixtureNLL(),

@@ -152,7 +152,8 @@ bool Arguments::rows_fit(const Array& array, char letter, int member) {
 
 void Arguments::check_core_output(int member) {
   const Operand& wanted_as = operand(member);
-  if (wanted_as.shared ? shared_fits(member) : rows_fit(outputs[member], *wanted_as.core, member)) return;
+  if (wanted_as.shared ? shared_fits(member) : rows_fit(outputs[member], *wanted_as.core, member))
+    return;
 
   std::string found, wanted;
   for (int p = 0; p <= member; ++p) {

@@ -19,7 +19,9 @@ class Arguments {
   // The operand that a member of the outputs is. A packed array is all of them.
   const Operand& operand(int member) const { return *form->outputs[member]; }
   // Whether the member is the weight or the bias of the layer that gives the target.
-  bool is_of_target(int member) const { return kernel.has_target_layer() && member >= kTargetWeight; }
+  bool is_of_target(int member) const {
+    return kernel.has_target_layer() && member >= kTargetWeight;
+  }
   Name output_name(int member) const {
     if (is_of_target(member)) return {"target", member - kTargetWeight + kWeight};
     return {"outputs", is_tuple ? member : -1};

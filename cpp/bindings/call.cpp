@@ -92,7 +92,8 @@ py::list Call::make_statistics(const std::vector<int>& wanted) {
   for (const int number : wanted) {
     if (number < 0 || number >= results.statistic_count) throw py::index_error("no such statistic");
     Array& array = number == 0 ? values_ : statistics_[number];
-    array = allocate_per_sample(arguments_.promotes_to_double() || results.statistics[number].is_whole);
+    array =
+        allocate_per_sample(arguments_.promotes_to_double() || results.statistics[number].is_whole);
     arrays.append(array.object.object());
   }
   return arrays;
@@ -102,9 +103,11 @@ void Call::set_statistics_upstream(const py::tuple& upstreams) {
   const Results& results = arguments_.kernel.signature().results;
   job_.statistic_count = results.statistic_count;
   statistics_.grow_to(results.statistic_count);
-  for (int number = 0; number < std::min<int>(upstreams.size(), results.statistic_count); ++number) {
+  for (int number = 0; number < std::min<int>(upstreams.size(), results.statistic_count);
+       ++number) {
     if (upstreams[number].is_none() || !results.statistics[number].has_grad) continue;
-    (number == 0 ? upstream_ : statistics_[number]) = arguments_.take_per_sample(upstreams[number], {"upstream"});
+    (number == 0 ? upstream_ : statistics_[number]) =
+        arguments_.take_per_sample(upstreams[number], {"upstream"});
   }
 }
 

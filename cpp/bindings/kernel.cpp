@@ -78,7 +78,9 @@ Signature along_vector(Signature signature) {
 
 Precision precision_named(const std::optional<std::string>& name) {
   if (!name) return Precision::kByWeight;
-  return name == "medium" ? Precision::kMedium : name == "high" ? Precision::kHigh : Precision::kHighest;
+  return name == "medium" ? Precision::kMedium
+         : name == "high" ? Precision::kHigh
+                          : Precision::kHighest;
 }
 
 }  // namespace
@@ -100,7 +102,7 @@ std::vector<std::pair<std::string, int>> operations() {
 
 Kernel::Kernel(const std::string& name, std::string title, std::vector<std::string> output_names,
                const py::dict& options, bool in_double, int layer_outputs, bool along_vector,
- const std::optional<std::string>& precision)
+               const std::optional<std::string>& precision)
     : title(std::move(title)),
       output_names(std::move(output_names)),
       in_double(in_double || along_vector),

@@ -40,7 +40,7 @@ class Kernel {
  public:
   Kernel(const std::string& name, std::string title, std::vector<std::string> output_names,
          const py::dict& options, bool in_double, int layer_outputs, bool along_vector,
- const std::optional<std::string>& precision);
+         const std::optional<std::string>& precision);
   Kernel(const Kernel&) = delete;
 
   // The forms differ in their target alone. The last is the usual one.

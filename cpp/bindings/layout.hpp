@@ -43,6 +43,7 @@ class Layout {
   void arrange(const Axes& leader, Job& job) {
     int order[kMaxAxes], count = 0;
     Index strides[kMaxAxes];
+    strides[0] = 0;  // with no axis it is never read, which GCC cannot see
     job.samples = 1;
     for (int axis = 0; axis < samples_.count; ++axis) {
       job.samples *= samples_.extents[axis];
@@ -85,6 +86,7 @@ class Layout {
       return;
     }
     Index strides[kMaxAxes];
+    strides[0] = 0;  // with no axis it is never read, which GCC cannot see
     for (int i = 0; i < shape.axes; ++i) strides[i] = view.strides[innermost[i]];
     for (int i = 0; i < shape.axes; ++i) {
       view.strides[i] = strides[i];

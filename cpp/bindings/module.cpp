@@ -77,7 +77,8 @@ py::list statistics(const Kernel& kernel, py::handle outputs, py::handle target,
 }
 
 py::object statistics_grad(const Kernel& kernel, py::handle outputs, py::handle target,
-                           const py::tuple& upstreams, py::handle wrt, py::handle out, int threads) {
+                           const py::tuple& upstreams, py::handle wrt, py::handle out,
+                           int threads) {
   Call call(kernel, Want::kGrad, outputs, target, py::none());
   call.set_statistics_upstream(upstreams);
   py::object grad = call.make_grads(wrt, out);

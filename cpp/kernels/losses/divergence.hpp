@@ -77,14 +77,16 @@ struct MixedTerms {
     constexpr double kFurthest = kIsFloat<T> ? 80 : 700;
     const ScaledExp<T> ratio(-min(abs(c), kFurthest));  // of the smaller to the larger
     const Mask<T> p_is_larger = c < 0;
-    const Vec<T> larger = select(p_is_larger, beta, 1 - beta), smaller = select(p_is_larger, 1 - beta, beta);
+    const Vec<T> larger = select(p_is_larger, beta, 1 - beta),
+                 smaller = select(p_is_larger, 1 - beta, beta);
     const Vec<T> over_larger =
         Log<T>(fma(smaller, ratio.value(), larger), smaller * ratio.minus_one()).value();
     const Vec<T> over_smaller = log1p(-larger * ratio.minus_one() / ratio.value());
     const Vec<T> m = fma(p, beta, s * (1 - beta));
     const Vec<T> over_p = select(p_is_larger, over_larger, over_smaller);  // log(m / p)
     const Vec<T> over_s = select(p_is_larger, over_smaller, over_larger);
-    value = fma(ClassTerms<T>(p, m, over_p).value, beta, ClassTerms<T>(s, m, over_s).value * (1 - beta));
+    value = fma(ClassTerms<T>(p, m, over_p).value, beta,
+                ClassTerms<T>(s, m, over_s).value * (1 - beta));
     slope = (beta - 1) * s * over_s;
   }
 };

@@ -12,7 +12,8 @@ struct Leader {
 
 // The highest score wins. A NaN scores above 0, a maximum from 0 down, and all else lower still.
 template <class T, Lanes kWay>
-void find_leader(const Tile<T, kWay>& tile, const T* live, Plane<T> logits, const Leader<T*> found) {
+void find_leader(const Tile<T, kWay>& tile, const T* live, Plane<T> logits,
+                 const Leader<T*> found) {
   constexpr double kStep = 1 << 22;  // more than a tile's columns, and exact in their sum
   find_max(tile.sweep(live), logits, found.logit);
   const auto score = [=](auto cell, auto max) FL_ALWAYS {
@@ -32,7 +33,8 @@ void find_leader(const Tile<T, kWay>& tile, const T* live, Plane<T> logits, cons
 // Leaves the leader of two parts in the earlier one.
 FL_INLINE void make_additive(Leader<Vec<double>>& earlier, Leader<Vec<double>>& later) {
   const Mask<double> stays = (earlier.logit >= later.logit) | (earlier.logit != earlier.logit);
-  earlier = {select(stays, earlier.logit, later.logit), select(stays, earlier.column, later.column)};
+  earlier = {select(stays, earlier.logit, later.logit),
+             select(stays, earlier.column, later.column)};
   later = {0, 0};
 }
 

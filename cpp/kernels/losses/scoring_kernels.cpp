@@ -16,7 +16,8 @@ constexpr Results with_statistics(Results results) {
 }
 
 constexpr Loop kStatistics = {Subnormals::kFlush, weigh_labels, evaluate_rows<ClassStatistics>};
-constexpr Loop kManyStatistics = {Subnormals::kFlush, weigh_labels, evaluate_linear<ClassStatistics>};
+constexpr Loop kManyStatistics = {Subnormals::kFlush, weigh_labels,
+                                  evaluate_linear<ClassStatistics>};
 constexpr Loop kDivergence = {Subnormals::kFlush, weigh_all, evaluate_rows<DivergenceRows>};
 constexpr Loop kOfTwoLayers = {Subnormals::kFlush, weigh_all, evaluate_linear<DivergenceRows>};
 

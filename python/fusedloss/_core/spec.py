@@ -82,7 +82,9 @@ class Spec:
     least_squares: bool = False  # it is a Gaussian's whose variance is unknown, and left out
     layer_outputs: int = 0  # of the kernel, if a linear layer feeds it; 1 for all the logits
     precision: str | None = None  # of that layer's products
-    statistics_kernel: str | None = None  # for `statistics`; it takes the options but `class_weight`
+    statistics_kernel: str | None = (
+        None  # for `statistics`; it takes the options but `class_weight`
+    )
     in_double: bool = False  # it computes in float64, whatever the arrays hold
     # The loss's own options for a table: a row of outputs a sample, and classes counted from 0.
     table_options: Mapping[str, Any] = field(default_factory=dict)
@@ -98,7 +100,11 @@ class Spec:
 
     def after_layer(self, precision: str | None = None) -> "Spec":
         """That of this loss after a linear layer."""
-        names = ("hidden", "weight", "bias") if self.target.has_classes else ("X", "weight", "bias", "offset")
+        names = (
+            ("hidden", "weight", "bias")
+            if self.target.has_classes
+            else ("X", "weight", "bias", "offset")
+        )
         return replace(
             self,
             outputs=tuple(map(Output, names)),

@@ -29,6 +29,8 @@ def scorer_of(loss: Loss) -> Loss:
         raise NotImplementedError(
             f"{loss!r} has no statistics; CrossEntropy and KLDivergence do, and Linear of them"
         )
+    if spec.kernel == spec.statistics_kernel:
+        return loss
     if spec not in _scorers:
         options = {name: x for name, x in spec.options.items() if name != "class_weight"}
         declared = replace(spec, kernel=spec.statistics_kernel, options=options, has_hessian=False)

@@ -9,8 +9,13 @@ from typing import Any
 from fusedloss._core.spec import Spec
 from fusedloss._fusedloss import Kernel
 
-TEACHER_WEIGHT = 4  # its place among the outputs, after the student's X, weight, bias and offset
-_MEMBERS = TEACHER_WEIGHT + 2
+_TEACHER_WEIGHT = 4  # its place among the outputs, after the student's X, weight, bias and offset
+_MEMBERS = _TEACHER_WEIGHT + 2
+
+
+def teacher_members(spec: Spec) -> tuple[int, ...]:
+    """The places of the teacher's weight and bias among the outputs, if the loss has them."""
+    return tuple(range(_TEACHER_WEIGHT, _MEMBERS)) if spec.has_target_layer else ()
 
 
 def with_teacher_in_outputs(spec: Spec, outputs: Any, target: Any) -> tuple[Any, Any]:
@@ -23,7 +28,7 @@ def _moved(outputs: Any, target: Any) -> tuple[Any, Any]:
         return outputs, target  # for the kernel to refuse
     if len(outputs) == _MEMBERS and not isinstance(target, tuple):
         return outputs, target  # they have been moved already
-    if not 2 <= len(outputs) <= TEACHER_WEIGHT:
+    if not 2 <= len(outputs) <= _TEACHER_WEIGHT:
         raise ValueError(
             "the outputs must be the student's layer, (X, weight) or (X, weight, bias), but they "
             f"are a tuple of length {len(outputs)}"
@@ -36,7 +41,7 @@ def _moved(outputs: Any, target: Any) -> tuple[Any, Any]:
     if len(target) not in (2, 3) or target[0] is None or target[1] is None:
         raise ValueError(f"{rule}, but it has {sum(x is not None for x in target)} array(s)")
     X, weight, bias = (*target, None)[:3]
-    return (*(*outputs, None, None)[:TEACHER_WEIGHT], weight, bias), X
+    return (*(*outputs, None, None)[:_TEACHER_WEIGHT], weight, bias), X
 
 
 class KernelWithTeacher(Kernel):

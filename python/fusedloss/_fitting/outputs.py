@@ -15,6 +15,11 @@ def check_fittable(loss: Any) -> None:
         raise TypeError(
             f"{type(loss).__name__} takes its outputs only as a tuple, so it cannot be fitted here"
         )
+    if loss.spec.target.kind == "logits":
+        raise TypeError(
+            f"{type(loss).__name__} needs a row of logits for each sample's target, so it cannot "
+            "be fitted here; use CrossEntropy"
+        )
 
 
 def constant_outputs(start: Array, rows: int, offset: Array | None) -> Array:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from typing import Any
 
 from fusedloss._core import calls
 from fusedloss._core.loss import Loss, Reduction
+from fusedloss._core.statistics import chosen, scorer_of
 from fusedloss.dask._graph import Blocks, as_number
 
-__all__ = ["value", "value_and_grad"]
+__all__ = ["statistics", "value", "value_and_grad"]
 
 
 def _checked_normalizer(normalizer: Any, reduction: str) -> float | Fraction | None:
@@ -120,7 +121,7 @@ def value_and_grad(
     calls.check_loss(loss, reduction)
     denominator = _checked_normalizer(normalizer, reduction)
     blocks = Blocks(loss, outputs, target, sample_weight)
-    members = range(len(blocks.plan.outputs))
+    members = range(blocks.output_count)
     if wrt is not None:
         wrt = tuple(wrt)
         if not set(wrt) <= set(members):
@@ -131,3 +132,36 @@ def value_and_grad(
     grads = tuple(blocks.gradient(results, p) if wrt is None or p in wrt else None for p in members)
     total = blocks.losses(results) if reduction == "none" else blocks.summed_value(results)
     return total, grads if blocks.plan.is_tuple else grads[0]
+
+
+def statistics(
+    loss: Loss, outputs: Any, target: Any, names: Iterable[str] | None = None
+) -> dict[str, Any]:
+    """`loss.statistics(outputs, target, names)` as Dask arrays.
+
+    Pass the whole result to one `dask.compute`, so that its arrays share the work.
+
+    Parameters
+    ----------
+    loss, outputs, target
+        As for `value`.
+    names : iterable of str, optional
+        The statistics that are wanted. By default, all.
+
+    Returns
+    -------
+    dict of dask.array.Array
+        Each in the samples' shape.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> import fusedloss as fl
+    >>> import fusedloss.dask
+    >>> logits = da.from_array([[1.0, 3.0], [2.0, 1.0]], chunks=(1, 2))
+    >>> fusedloss.dask.statistics(fl.CrossEntropy(), logits, [0, 0])["rank"].compute().tolist()
+    [1, 0]
+    """
+    calls.check_loss(loss)
+    wanted = chosen(loss, names)
+    return Blocks(scorer_of(loss), outputs, target, None).statistics(wanted)

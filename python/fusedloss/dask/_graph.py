@@ -20,6 +20,8 @@ from fusedloss._core import calls
 from fusedloss._core.arrays import as_array
 from fusedloss._core.loss import Loss
 from fusedloss._core.plan import Placement, Shape
+from fusedloss._core.statistics import Statistic
+from fusedloss._core.teacher import with_teacher_in_outputs
 from fusedloss.dask._inputs import Store, blockwise, for_plan, unread
 from fusedloss.dask._tasks import (
     BlockCall,
@@ -27,6 +29,7 @@ from fusedloss.dask._tasks import (
     Operand,
     block_totals,
     evaluate_block,
+    measure_block,
     reduced,
     take_member,
     value_as_totals,
@@ -89,6 +92,8 @@ class Blocks:
     """The arguments of a call, cut into the same blocks of samples."""
 
     def __init__(self, loss: Loss, outputs: Any, target: Any, sample_weight: Any) -> None:
+        self.output_count = len(outputs) if isinstance(outputs, tuple) else 1
+        outputs, target = with_teacher_in_outputs(loss.spec, outputs, target)
         target, weight = unread(target, "target"), unread(sample_weight, "sample_weight")
         if isinstance(outputs, tuple):
             outputs = tuple(unread(member, "outputs") for member in outputs)
@@ -149,9 +154,20 @@ class Blocks:
 
     def losses(self, results: Any) -> Any:
         """One value a sample."""
+        return self._per_sample(results, 0, self.plan.value_dtype)
+
+    def statistics(self, wanted: tuple[Statistic, ...]) -> dict[str, Any]:
+        function = functools.partial(measure_block, self.call, wanted)
+        results, dtype = self._map(function, [], self.arrays), self.plan.value_dtype
+        return {
+            statistic.name: self._per_sample(results, i, "int64" if statistic.is_whole else dtype)
+            for i, statistic in enumerate(wanted)
+        }
+
+    def _per_sample(self, results: Any, position: int, dtype: str) -> Any:
         samples = self.plan.samples
-        like = Operand(samples, np.dtype(self.plan.value_dtype), tuple(range(len(samples))))
-        return self._gather(results, 0, like)
+        like = Operand(samples, np.dtype(dtype), tuple(range(len(samples))))
+        return self._gather(results, position, like)
 
     def gradient(self, results: Any, member: int) -> Any:
         """None for an optional output that was left out."""

@@ -13,6 +13,7 @@ from fusedloss._core import calls
 from fusedloss._core.arrays import Array, stand_in
 from fusedloss._core.loss import Loss
 from fusedloss._core.plan import Shape
+from fusedloss._core.statistics import Statistic, measure
 from fusedloss._core.totals import Totals
 
 Chunks: TypeAlias = tuple[tuple[int, ...], ...]
@@ -106,13 +107,25 @@ def evaluate_block(
     return window, value, *(grad if call.is_tuple else [grad])
 
 
+def measure_block(
+    call: BlockCall, wanted: Sequence[Statistic], window: Window, *blocks: Any
+) -> tuple[Any, ...]:
+    """The block's window and each of its statistics."""
+
+    def measured(*arguments: Any, sample_weight: None, threads: int) -> list[Array]:
+        loss, outputs, target = arguments
+        return measure(loss, outputs, target, wanted, threads)
+
+    return window, *call(measured, window, blocks)
+
+
 def value_as_totals(result: tuple[Any, ...]) -> Array:
     window, value, *_ = result
     return np.full((1,) * len(window), Totals.of(value, 0, 0.0, 0), object)
 
 
 def take_member(result: Any, position: int, like: Operand, new_axes: int) -> Array:
-    """One array from `evaluate_block`, whose value is number 0, after new axes of length 1."""
+    """One array from a block's results, counted from after the window, with new axes of length 1."""
     window, *arrays = _only(result)
     return np.asarray(arrays[position], like.dtype).reshape(
         (1,) * new_axes + like.block_shape(window)

@@ -1,5 +1,6 @@
 """Fused losses for JAX. The kernels read and write XLA's own buffers."""
 
 from fusedloss.jax.function import wrap
+from fusedloss.jax.scoring import statistics
 
-__all__ = ["wrap"]
+__all__ = ["statistics", "wrap"]

@@ -17,6 +17,7 @@ from fusedloss._core import calls
 from fusedloss._core.arrays import stand_in
 from fusedloss._core.loss import Loss
 from fusedloss._core.plan import Placement, Plan, Shape
+from fusedloss._core.teacher import teacher_members
 
 
 class Arrays(NamedTuple):
@@ -64,6 +65,11 @@ class Call:
     @property
     def differentiates_layer(self) -> bool:
         return any(member in self.layer for member in self.wrt)
+
+    def moves_a_constant(self, tangents: Arrays) -> bool:
+        """Whether there is a tangent for anything that gets no gradient."""
+        teacher = tuple(tangents.members[member] for member in teacher_members(self.loss.spec))
+        return bool(jax.tree.leaves(tangents._replace(members=teacher)))
 
     @property
     def value_type(self) -> ResultType:

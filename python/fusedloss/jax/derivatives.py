@@ -2,8 +2,8 @@
 
 Usually one kernel call gives the value and the gradient, and the tangent is their inner product in
 plain JAX, which JAX transposes for reverse mode. That fails where several values share a layer,
-since the kernel adds up their gradients. There `_Pushforward` stands for the tangent, and its
-transpose `_Pullback` hands the upstream gradient to the kernel.
+since the kernel adds up their gradients. There `Pushforward` stands for the tangent, and its
+transpose `Pullback` hands the upstream gradient to the kernel.
 """
 
 from collections.abc import Sequence
@@ -36,14 +36,14 @@ class Evaluate(Operation):
         return Evaluate(_batched_with_gradients(self.call, length, is_mapped))
 
     def jvp(self, arguments: Arrays, tangents: Arrays) -> tuple[list[Any], list[Any]]:
-        if jax.tree.leaves(tangents._replace(members=())):
+        if self.call.moves_a_constant(tangents):
             raise TypeError(ONLY_OUTPUTS)
         if self.call.wrt:
             _, along = Evaluate(replace(self.call, wrt=())).jvp(arguments, tangents)
             return self(arguments), along + gradient_tangents(self.call, arguments, None, tangents)
-        call = _along(self.call, tangents.members)
+        call = along_members(self.call, tangents.members)
         if call.differentiates_layer and (call.reduction == "none" or not all(call.apart)):
-            return self(arguments), _Pushforward(call)((arguments, tangents.members))
+            return self(arguments), Pushforward(call)((arguments, tangents.members))
         value, tangent = _value_and_tangent(call, arguments, tangents.members)
         return [value], [tangent]
 
@@ -52,7 +52,7 @@ class Evaluate(Operation):
 
 
 @dataclass(frozen=True)
-class _Pushforward(Operation):
+class Pushforward(Operation):
     """From `Arrays` and a tangent or None for each member, to the value's tangent."""
 
     call: Call
@@ -62,27 +62,27 @@ class _Pushforward(Operation):
 
     def compute(self, arguments: Any) -> list[Any]:
         arrays, tangents = into_hidden(self.call, *arguments)
-        call = _along(self.call.replanned(arrays), tangents)
+        call = along_members(self.call.replanned(arrays), tangents)
         return [_value_and_tangent(call, arrays, tangents)[1]]
 
     def batched(self, length: int, is_mapped: Any) -> Operation:
         arrays, tangents = is_mapped
-        apart = _maps_layer(self.call, arrays.members) or _maps_layer(self.call, tangents)
-        return _Pushforward(self.call.batched(length, apart=apart))
+        apart = maps_layer(self.call, arrays.members) or maps_layer(self.call, tangents)
+        return replace(self, call=self.call.batched(length, apart=apart))
 
     def jvp(self, arguments: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
         if jax.tree.leaves(tangents[0]):
             return jvp_where_given(self.compute, arguments, tangents)
-        along = _Pushforward(_along(self.call, tangents[1]))
+        along = replace(self, call=along_members(self.call, tangents[1]))
         return self(arguments), along((arguments[0], tangents[1]))
 
     def transpose(self, arguments: Any, cotangents: list[Any]) -> Any:
         arrays, _ = arguments
-        return arrays, self.call.by_member(_Pullback(self.call)((arrays, cotangents[0])))
+        return arrays, self.call.by_member(Pullback(self.call)((arrays, cotangents[0])))
 
 
 @dataclass(frozen=True)
-class _Pullback(Operation):
+class Pullback(Operation):
     """From `Arrays` and the value's upstream gradient, to a gradient for each of `call.wrt`."""
 
     call: Call
@@ -94,22 +94,22 @@ class _Pullback(Operation):
         return run_kernel(self.call, *arguments)
 
     def batched(self, length: int, is_mapped: Any) -> Operation:
-        return _Pullback(_batched_with_gradients(self.call, length, is_mapped[0]))
+        return replace(self, call=_batched_with_gradients(self.call, length, is_mapped[0]))
 
     def jvp(self, arguments: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
         (arrays, upstream), parts = arguments, []
         if jax.tree.leaves(tangents[0]):
             parts.append(gradient_tangents(self.call, arrays, upstream, tangents[0]))
-        if tangents[1] is not None:
+        if jax.tree.leaves(tangents[1]):
             parts.append(self((arrays, tangents[1])))
         return self(arguments), [sum(terms[1:], terms[0]) for terms in zip(*parts, strict=True)]
 
     def transpose(self, arguments: Any, cotangents: list[Any]) -> Any:
         arrays, tangents = arguments[0], self.call.by_member(cotangents)
-        return arrays, _Pushforward(_along(self.call, tangents))((arrays, tangents))[0]
+        return arrays, Pushforward(along_members(self.call, tangents))((arrays, tangents))[0]
 
     def pruned(self, is_used: list[bool]) -> tuple[Operation, list[bool]]:
-        return _Pullback(_only(self.call, is_used)), is_used
+        return replace(self, call=_only(self.call, is_used)), is_used
 
 
 def _value_and_tangent(call: Call, arrays: Arrays, tangents: Sequence[Any]) -> tuple[Any, Any]:
@@ -122,7 +122,7 @@ def _value_and_tangent(call: Call, arrays: Arrays, tangents: Sequence[Any]) -> t
     return value, inner_product(call, live, grads=call.by_member(grads), tangents=tangents)
 
 
-def _along(call: Call, tangents: Sequence[Any]) -> Call:
+def along_members(call: Call, tangents: Sequence[Any]) -> Call:
     return replace(call, wrt=tuple(member for member, x in enumerate(tangents) if x is not None))
 
 
@@ -133,9 +133,9 @@ def _only(call: Call, is_used: Sequence[bool]) -> Call:
 
 def _batched_with_gradients(call: Call, length: int, is_mapped: Arrays) -> Call:
     """The items are apart if each has a layer, or needs a layer's gradient, of its own."""
-    apart = call.differentiates_layer or _maps_layer(call, is_mapped.members)
+    apart = call.differentiates_layer or maps_layer(call, is_mapped.members)
     return call.batched(length, apart=apart)
 
 
-def _maps_layer(call: Call, is_mapped: Sequence[bool | None]) -> bool:
+def maps_layer(call: Call, is_mapped: Sequence[bool | None]) -> bool:
     return any(is_mapped[member] for member in call.layer)

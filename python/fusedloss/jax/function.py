@@ -7,21 +7,12 @@ from functools import lru_cache
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from fusedloss._core import calls
-from fusedloss._core.arrays import Array, as_array, refuse_list
 from fusedloss._core.loss import Loss, Reduction
-from fusedloss.jax.call import Arrays, describe
+from fusedloss.jax.arguments import as_arguments, traced_call
 from fusedloss.jax.derivatives import Evaluate
-from fusedloss.jax.sharding import split_like_samples, widened_where_replicated
-
-
-def _is_data(outputs: tuple[Any, ...], loss: Loss) -> bool:
-    """For a loss with one output, a tuple of numbers is that output, as a list of them is."""
-    if len(loss.spec.outputs) > 1:
-        return False
-    return len(outputs) != 1 or any(x.weak_type and x.ndim == 0 for x in jax.tree.leaves(outputs))
+from fusedloss.jax.sharding import split_like_samples
 
 
 @lru_cache(maxsize=256)
@@ -29,31 +20,11 @@ def _jitted(loss: Loss, reduction: str) -> Callable[..., jax.Array]:
     """`jit` keeps a trace for each set of shapes and dtypes, so each is planned once."""
 
     def fused_loss(*arguments: Any) -> Any:
-        # Under `disable_jit`, Python numbers arrive as they are.
-        outputs, *constants = jax.tree.map(jnp.asarray, arguments)
-        is_tuple = isinstance(outputs, tuple) and not _is_data(outputs, loss)
-        arrays = Arrays(outputs if is_tuple else (jnp.asarray(outputs),), *constants)
-        call = describe(loss, arrays, reduction=reduction, is_tuple=is_tuple)
-        arrays = widened_where_replicated(call, arrays)
-        call = call.replanned(arrays)
+        call, arrays = traced_call(loss, reduction, arguments)
         (value,) = Evaluate(call)(arrays)
         return split_like_samples(value, call, arrays) if reduction == "none" else value
 
     return jax.jit(fused_loss)
-
-
-def _as_argument(x: Any) -> Any:
-    if x is None or isinstance(x, (jax.Array, float)):
-        return x
-    return jnp.asarray(_without_wrapping(x) if hasattr(x, "__array__") else x)
-
-
-def _without_wrapping(data: Any) -> Array:
-    """Outside 64-bit mode JAX would wrap a large integer around. As a float it is only rounded."""
-    array = as_array(data, "an argument")
-    held = jax.dtypes.canonicalize_dtype(array.dtype)
-    wraps = array.dtype.kind in "iu" and held != array.dtype and (array.astype(held) != array).any()
-    return array.astype(float) if wraps else array
 
 
 def wrap(loss: Loss, reduction: Reduction = "mean") -> Callable[..., jax.Array]:
@@ -92,19 +63,11 @@ def wrap(loss: Loss, reduction: Reduction = "mean") -> Callable[..., jax.Array]:
     [5.0, 4.0]
     """
     calls.check_loss(loss, reduction)
-    run, output_count = _jitted(loss, reduction), len(loss.spec.outputs)
+    run = _jitted(loss, reduction)
 
     def function(
         outputs: Any, target: Any, sample_weight: Any = None, normalizer: Any = None
     ) -> jax.Array:
-        refuse_list(outputs, output_count)
-        return run(
-            tuple(map(_as_argument, outputs))
-            if isinstance(outputs, tuple)
-            else _as_argument(outputs),
-            _as_argument(target),
-            _as_argument(sample_weight),
-            _as_argument(normalizer),
-        )
+        return run(*as_arguments(loss, outputs, target, sample_weight, normalizer))
 
     return function

@@ -26,7 +26,7 @@ _NO_THIRD = "a fused loss has no third derivative"
 def gradient_tangents(call: Call, arrays: Arrays, upstream: Any, tangents: Arrays) -> list[Any]:
     """How each gradient in `call.wrt` moves with the arrays, while `upstream` stands still."""
     types = tuple(map(call.grad_type, call.wrt))
-    if jax.tree.leaves(tangents._replace(members=())):
+    if call.moves_a_constant(tangents):
         return _Missing(types, ONLY_OUTPUTS)(tangents)
     if not has_hessian(call.loss):
         return _Missing(types, _NO_SECOND)(tangents)

@@ -16,11 +16,11 @@ from fusedloss.jax.together import evaluate_together
 def evaluate_items(call: Call, buffers: Buffers) -> None:
     """Fills in the results."""
     evaluate = evaluate_item if all(call.apart) else _evaluate_group
-    for group in _groups(call, buffers):
+    for group in groups_of(call, buffers):
         evaluate(call, group)
 
 
-def _groups(call: Call, buffers: Buffers) -> Iterator[Buffers]:
+def groups_of(call: Call, buffers: Buffers) -> Iterator[Buffers]:
     """The items that share each layer. It has no axes for them, and all else has them in full."""
     outer_axes = [axis for axis, apart in enumerate(call.apart) if apart]
     outer_shape = tuple(call.items[axis] for axis in outer_axes)
@@ -59,8 +59,7 @@ def _map(
         )
 
     members, *others, grads = buffers
-    mapped = (None if x is None else for_others(x) for x in others)
-    return Buffers._make((by_member(members), *mapped, by_member(grads)))
+    return Buffers._make((by_member(members), *jax.tree.map(for_others, others), by_member(grads)))
 
 
 def _broadcast(x: Array, shape: tuple[int, ...]) -> Array:

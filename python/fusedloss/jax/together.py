@@ -28,7 +28,7 @@ def evaluate_together(call: Call, group: Buffers) -> Array:
     Those need a call of their own, whose totals have a wider range. They have added nothing to a
     layer's gradient.
     """
-    joined = _joined(call, group)
+    joined = as_one_call(call, group)
     evaluate = {"mean": _means, "sum": _sums, "none": _losses}[call.reduction]
     is_left_out = evaluate(call, group, joined)
     _add_up_first_gradient(call, group, joined)
@@ -78,7 +78,7 @@ def _denominators(call: Call, group: Buffers, joined: Buffers) -> tuple[Array, A
     if group.normalizer is not None:
         denominators = group.normalizer.astype(np.float64)
     elif joined.sample_weight is None and call.loss.spec.target.kind != "class":
-        items = joined.target.shape[: call.apart.count(False)]
+        items = group.target.shape[: call.apart.count(False)]
         denominators = np.full(items, float(call.plan.sample_count))
     else:
         outputs, axes = call.structured(joined.members), _sample_axes(call)
@@ -111,7 +111,7 @@ def _ndim(call: Call) -> int:
     return call.apart.count(False) + len(call.plan.samples)
 
 
-def _joined(call: Call, group: Buffers) -> Buffers:
+def as_one_call(call: Call, group: Buffers) -> Buffers:
     """The arguments of one call, whose samples are those of all the items."""
     plan = call.plan
     class_axis: Any = call.loss.spec.options.get("axis", -1)
@@ -152,7 +152,7 @@ def _repeats_first_member(call: Call) -> bool:
 
 
 def _add_up_first_gradient(call: Call, group: Buffers, joined: Buffers) -> None:
-    """Undoes the broadcasting of the first member in `_joined`."""
+    """Undoes the broadcasting of the first member in `as_one_call`."""
     grad = group.grads[0]
     if grad is not None and _repeats_first_member(call):
         axes = _sample_axes(call)

@@ -150,7 +150,9 @@ def _logits_of(hidden: Any, weight: Any, bias: Any = None) -> Any:
 
 
 def LinearCrossEntropy(loss: Any, target: Any, hidden: Any, weight: Any, bias: Any = None) -> Terms:
-    return _through_layer(CrossEntropy(loss, target, _logits_of(hidden, weight, bias)), hidden, weight)
+    return _through_layer(
+        CrossEntropy(loss, target, _logits_of(hidden, weight, bias)), hidden, weight
+    )
 
 
 def LinearKLDivergence(loss: Any, target: Any, hidden: Any, weight: Any, bias: Any = None) -> Terms:

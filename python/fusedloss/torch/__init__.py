@@ -9,6 +9,7 @@ from fusedloss.torch._functional import (
 )
 from fusedloss.torch._module import Loss
 from fusedloss.torch._stand_ins import BCEWithLogitsLoss, CrossEntropyLoss, GaussianNLLLoss, MSELoss
+from fusedloss.torch._statistics import statistics
 
 __all__ = [
     "BCEWithLogitsLoss",
@@ -21,4 +22,5 @@ __all__ = [
     "gaussian_nll_loss",
     "linear_cross_entropy",
     "mse_loss",
+    "statistics",
 ]

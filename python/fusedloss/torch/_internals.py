@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,8 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from fusedloss import _fusedloss
+
+Function = TypeVar("Function")
 
 # The kernels run on torch's threads. The launcher is part of torch's stable C interface, so the
 # build needs no torch, and the extension module is the way to the library that exports it.
@@ -126,6 +128,12 @@ def versions(operands: Sequence[Any]) -> list[int]:
         return [
             x._version if isinstance(x, Tensor) and not x.is_inference() else 0 for x in operands
         ]
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, which would take a second to import the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def direct_apply(function: Any) -> Callable[..., Tensor]:

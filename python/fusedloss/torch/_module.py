@@ -4,80 +4,28 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Proxy
 
 import fusedloss
-from fusedloss._core.arrays import as_array, refuse_list
 from fusedloss._core.calls import check_loss
 from fusedloss._core.loss import Reduction
 from fusedloss._core.pickling import PicklesByPublicName
 from fusedloss.torch import _eager, _operator
-from fusedloss.torch._call import Call
-from fusedloss.torch._internals import dispatches_itself, is_plain_eager, transform_in_force
+from fusedloss.torch._internals import is_plain_eager, transform_in_force
 from fusedloss.torch._losses import from_text
+from fusedloss.torch._operands import as_call
 from fusedloss.torch._portable import PortableLoss, by_spec
-from fusedloss.torch._tensors import PLAIN_TYPES, UnreadableError
-from fusedloss.torch._twins import refusal, subclass_family
+from fusedloss.torch._tensors import UnreadableError
+from fusedloss.torch._twins import refusal
 
 
-def _operand(data: Any, name: str) -> Any:
-    """`data` as a CPU tensor, unless it is a Python number or None."""
-    if not isinstance(data, Tensor):
-        if data is None or type(data) in (int, float):
-            return data
-        if torch.compiler.is_dynamo_compiling():  # which cannot trace `as_array`
-            return torch.as_tensor(np.asarray(data), device="cpu")
-        array = as_array(data, name)
-        is_bfloat16 = array.dtype.kind == "V"
-        return torch.from_numpy(array.astype(np.float32 if is_bfloat16 else array.dtype.type))
-    if not data.is_cpu:
-        raise ValueError(f"fusedloss.torch.Loss needs CPU tensors, but {name} is on {data.device}")
-    if data.layout is not torch.strided or data.is_nested:
-        raise TypeError(f"{name} is a sparse or nested tensor; pass a dense one")
-    if type(data) not in PLAIN_TYPES and dispatches_itself(data):
-        raise refusal(subclass_family(data))
-    return data
-
-
-def _constant(data: Any, name: str) -> Any:
-    """An operand that gets no gradient."""
-    if isinstance(data, Tensor) and data.requires_grad and torch.is_grad_enabled():
-        raise ValueError(
-            f"{name} requires a gradient, but only the outputs get one; pass {name}.detach()"
-        )
-    return _operand(data, name)
-
-
-def _compute(
-    loss: PortableLoss,
-    outputs: Any,
-    target: Any,
-    *,
-    sample_weight: Any,
-    normalizer: Any,
-    reduction: str,
-) -> Tensor:
+def _compute(loss: PortableLoss, outputs: Any, target: Any, **keywords: Any) -> Tensor:
     is_eager = is_plain_eager()
     if not is_eager and (family := transform_in_force()):
         raise refusal(family)
-    refuse_list(outputs, len(loss.loss.spec.outputs), "tensor")
-    is_tuple = isinstance(outputs, tuple)
-    if sample_weight is not None:
-        sample_weight = _constant(sample_weight, "sample_weight")
-    if isinstance(normalizer, Tensor):
-        normalizer = _constant(normalizer, "normalizer")
-    call = Call(
-        loss=loss,
-        outputs=tuple([_operand(x, "outputs") for x in (outputs if is_tuple else [outputs])]),
-        target=_constant(target, "target"),
-        reduction=reduction,
-        is_tuple=is_tuple,
-        sample_weight=sample_weight,
-        normalizer=normalizer,
-    )
+    call = as_call(loss, outputs, target, **keywords)
     if is_eager:
         try:
             return _eager.apply(call)
@@ -160,7 +108,8 @@ class Loss(PicklesByPublicName, torch.nn.Module):
             What the model predicts, in the shapes that the loss takes. A loss with P outputs takes
             a tuple of P tensors, or one tensor of shape `(..., P)`.
         target : Tensor or array_like
-            What was observed, with an entry for each sample.
+            What was observed, with an entry for each sample. For `Linear(KLDivergence())`, the
+            teacher's layer as a tuple.
         sample_weight : Tensor or array_like, optional
             Has the samples' leading axes, or all of their axes with some of length 1. A sample
             whose weight is 0 is masked.

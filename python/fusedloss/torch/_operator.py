@@ -111,11 +111,11 @@ def _on_cpu(
     else:
         value = as_value(value, call.dtype or plan_for(call).value_dtype)
         live, grads = live_samples(call, arrays), [by_member[member] for member in wrt]
-    promised = [_strided_as(grad, call.outputs[m]) for m, grad in zip(wrt, grads, strict=True)]
+    promised = [strided_as(grad, call.outputs[m]) for m, grad in zip(wrt, grads, strict=True)]
     return [value.contiguous(), live, *promised]
 
 
-def _strided_as(grad: Tensor, output: Tensor) -> Tensor:
+def strided_as(grad: Tensor, output: Tensor) -> Tensor:
     """The gradient, with the strides that `_without_data` told the compiler to expect."""
     if grad.stride() == torch.empty_like(output, device="meta").stride():
         return grad
@@ -172,7 +172,7 @@ def _under_autograd(
     family = _internals.transform_in_force()
     if family and _internals.may_be_recomputed_untransformed(operands):
         family = None
-    if family := family or _obstacle_among(operands):
+    if family := family or obstacle_among(operands):
         return twin_results(tensors, upstream, wrt, form=form, family=family)
     if not (torch.is_grad_enabled() and any(x.requires_grad for x in operands)):
         return _without_autograd(tensors, upstream, wrt, form=form)
@@ -191,7 +191,7 @@ def _under_autograd(
     return list(results[: 2 + len(wrt)])
 
 
-def _obstacle_among(tensors: Sequence[Tensor]) -> str | None:
+def obstacle_among(tensors: Sequence[Tensor]) -> str | None:
     """The family of tensors that a kernel cannot read, if one of these belongs to it."""
     for x in tensors:
         if _internals.dispatches_itself(x):

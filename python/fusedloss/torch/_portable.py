@@ -12,6 +12,7 @@ from torch import Tensor
 from fusedloss._core.arrays import Array
 from fusedloss._core.loss import Declared, Loss
 from fusedloss._core.spec import Interval, Output, Spec, Target
+from fusedloss._core.teacher import teacher_members
 from fusedloss._programs.program import Program
 
 Options: TypeAlias = tuple[tuple[str, Any], ...]  # pairs of a name and a Python number
@@ -39,14 +40,18 @@ class PortableLoss:
 def by_spec(loss: Loss) -> PortableLoss:
     """For any loss, even one whose class another process could not import."""
     declared = {item.name: getattr(loss.spec, item.name) for item in fields(Spec)}
-    return PortableLoss(loss, json.dumps(_as_plain_data(declared), separators=(",", ":")))
+    return without_twin(loss, json.dumps(_as_plain_data(declared), separators=(",", ":")))
 
 
 @lru_cache(maxsize=256)
 def from_spec_text(text: str) -> PortableLoss:
     declared = json.loads(text, object_hook=_from_plain_data)
     declared["outputs"] = tuple(declared["outputs"])
-    return PortableLoss(Declared(declaration=Spec(**declared)), text)
+    return without_twin(Declared(declaration=Spec(**declared)), text)
+
+
+def without_twin(loss: Loss, text: str) -> PortableLoss:
+    return PortableLoss(loss, text, constant_outputs=teacher_members(loss.spec))
 
 
 def _as_plain_data(data: Any) -> Any:

@@ -20,10 +20,10 @@ def subclass_family(x: Tensor) -> str:
     return f"tensor subclasses such as {type(x).__name__}"
 
 
-def refusal(family: str) -> RuntimeError:
+def refusal(family: str, name: str = "Loss") -> RuntimeError:
     """For a loss that has no twin."""
     return RuntimeError(
-        f"fusedloss.torch.Loss does not support {family}. It supports backward(), autocast, "
+        f"fusedloss.torch.{name} does not support {family}. It supports backward(), autocast, "
         "checkpointing, torch.compile and torch.export; the drop-ins support the rest too"
     )
 

@@ -13,7 +13,8 @@ template <class T, class ReadRows>
 Factor<T> columns_in_panels(T* memory, Index rows, Index columns, const ReadRows& read_rows) {
   constexpr Index kRun = 16;
   const Factor<T> panels = Factor<T>::in_panels(memory, columns, rows);
-  if (columns % kLanes<T>) std::fill_n(panels.panel(columns / kPanel<T> * kPanel<T>).data, panels.panel_step, 0);
+  if (columns % kLanes<T>)
+    std::fill_n(panels.panel(columns / kPanel<T> * kPanel<T>).data, panels.panel_step, 0);
   for (Index r = 0; r < rows; r += kRun) {
     for (Index c = 0; c < columns; c += kPanel<T>) {
       read_rows(piece(r, kRun, rows), piece(c, kPanel<T>, columns), panels.at(c, r), kPanel<T>);
@@ -83,14 +84,16 @@ Matrix<T> Backward<T>::run(const LogitTile<T>& by_logits, Matrix<T> hidden, Leew
     const auto add_exactly = [&](const LogitTile<T>& tile, Matrix<T> by_weight) {
       const Range classes = tile.classes;
       const Upcoming weights = layer_.weights_after({classes.first - classes.count, classes.count});
-      if (by_weight.data) add_product(by_weight, tile.by_class(), hidden_panels, by_hidden_ ? weights : Upcoming());
+      if (by_weight.data)
+        add_product(by_weight, tile.by_class(), hidden_panels, by_hidden_ ? weights : Upcoming());
       if (!by_hidden_) return;
       const auto read_weights = [&](Range some, Range columns, T* to, Index pitch) {
         read(grid_of(layer_.weight, {classes.first + some.first, some.count}, columns), to, pitch);
       };
       Scratch tile_scratch(own.shelf());
       T* const memory = tile_scratch.take<T>(Factor<T>::panels_size(depth, parts_.tile_width));
-      add_product(by_hidden, tile.by_row(), columns_in_panels(memory, classes.count, depth, read_weights),
+      add_product(by_hidden, tile.by_row(),
+                  columns_in_panels(memory, classes.count, depth, read_weights),
                   by_weight.data ? Upcoming() : layer_.weights_after(classes));
     };
     parts_.each_tile(number, own, [&](Range classes) {
@@ -98,9 +101,11 @@ Matrix<T> Backward<T>::run(const LogitTile<T>& by_logits, Matrix<T> hidden, Leew
       if (is_first_) grad_.clear(classes, depth);
       if (grad_.bias) add_bias_grad(tile, grad_.bias + classes.first);
       Matrix<T> by_weight = {};
-      if (grad_.weight) by_weight = {grad_.weight + classes.first * depth, classes.count, depth, depth};
+      if (grad_.weight)
+        by_weight = {grad_.weight + classes.first * depth, classes.count, depth, depth};
       bool is_added = false;
-      if constexpr (kMaySplit) is_added = split && split->add(tile, by_weight, by_hidden, own.shelf());
+      if constexpr (kMaySplit)
+        is_added = split && split->add(tile, by_weight, by_hidden, own.shelf());
       if (!is_added) add_exactly(tile, by_weight);
       grad_.end_block(classes, depth);
     });

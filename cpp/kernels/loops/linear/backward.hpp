@@ -17,8 +17,8 @@ struct Leeway {
 template <class T>
 class Backward {
  public:
-  Backward(const Job& job, const Schedule& schedule, const LinearSizes<T>& sizes,
-           LayerGrad<T> grad, Scratch& scratch);
+  Backward(const Job& job, const Schedule& schedule, const LinearSizes<T>& sizes, LayerGrad<T> grad,
+           Scratch& scratch);
 
   // `by_logits` has all the classes. Gives the gradient of `hidden`, if that is wanted.
   Matrix<T> run(const LogitTile<T>& by_logits, Matrix<T> hidden, Leeway leeway);

@@ -73,7 +73,14 @@ class BlockLoss {
   }
 
  private:
-  enum { kTargets, kWeights, kUpstream, kValues, kStatistics, kBuffers = kStatistics + kMaxStatistics };
+  enum {
+    kTargets,
+    kWeights,
+    kUpstream,
+    kValues,
+    kStatistics,
+    kBuffers = kStatistics + kMaxStatistics
+  };
   double* buffer(int number) const { return buffers_ + number * capacity_; }
 
   static void describe(View& view, void* data, Type type, int item_size, Index stride) {

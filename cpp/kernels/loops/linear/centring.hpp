@@ -16,9 +16,7 @@ class Centring {
 
  public:
   Centring(const Layer& layer, Scratch& scratch)
-      : depth_(layer.depth),
-        hidden_(scratch, depth_),
-        weight_(scratch, depth_) {
+      : depth_(layer.depth), hidden_(scratch, depth_), weight_(scratch, depth_) {
     Scratch own(scratch.shelf());
     const Matrix<float> sample = {own.take<float>(kSample * depth_), kSample, depth_, depth_};
     for (Index i = 0; i < kSample; ++i) {
@@ -50,7 +48,8 @@ class Centring {
   }
 
   float centre_weight(const float* row, float* to) const {
-    const float *const mean = weight_.mean, *const scale = weight_.scale, *const other = hidden_.mean;
+    const float *const mean = weight_.mean, *const scale = weight_.scale,
+                       *const other = hidden_.mean;
     V terms[2] = {0, 0};
     for_each_place<float>(depth_, [&](auto place) FL_ALWAYS {
       const V centred = place.load(row) - place.load(mean);
@@ -87,8 +86,9 @@ class Centring {
         all += squares / sample.rows;
       });
       const V floor = 1e-4 * sum_lanes(all) / sample.columns + 1e-24;
-      for_each_place<float>(sample.columns,
-                            [&](auto place) { place.store(spread, sqrt(place.load(spread) + floor)); });
+      for_each_place<float>(sample.columns, [&](auto place) {
+        place.store(spread, sqrt(place.load(spread) + floor));
+      });
     }
   };
 

@@ -46,7 +46,8 @@ class CentredRows {
   void prepare(Matrix<float> hidden, Index first, Shelf& shelf) const {
     Scratch scratch(shelf);
     const Matrix<float> panel = centred().panel(first);
-    const Matrix<float> rows = {scratch.take<float>(kPanel<float> * depth_), panel.columns, depth_, depth_};
+    const Matrix<float> rows = {scratch.take<float>(kPanel<float> * depth_), panel.columns, depth_,
+                                depth_};
     for (float* array : {terms, row_units, row_norms}) std::fill_n(array + first, kPanel<float>, 0);
     for (Index r = 0; r < rows.rows; ++r) {
       terms[first + r] = centring.centre_hidden(hidden.row(first + r), rows.row(r));
@@ -54,7 +55,8 @@ class CentredRows {
     }
     transpose(rows.data, rows.pitch, rows.rows, depth_, panel.data, panel.pitch);
     with_code(in_bytes, [&]<class Code>(Code) {
-      const Factor<Code> codes = with_units(Factor<Code>::in_panels(nullptr, count, Rounding<Code>::words_for(depth_)));
+      const Factor<Code> codes =
+          with_units(Factor<Code>::in_panels(nullptr, count, Rounding<Code>::words_for(depth_)));
       Rounding<Code>(kHiddenNorm).measure_columns(panel, codes, first);
       for (Index slab = 0; slab < codes.slabs(); ++slab) {
         for (Index r = first; r < first + rows.rows; ++r) {
@@ -81,7 +83,8 @@ class CentredRows {
   float *const memory_, *const units_;
 };
 
-// One task's estimates. It rounds the rows for itself, so its errors are independent of the others'.
+// One task's estimates. It rounds the rows for itself, so its errors are independent of the
+// others'.
 class Estimates {
   using V = Vec<float>;
   static constexpr Index W = kLanes<float>;
@@ -94,9 +97,10 @@ class Estimates {
         depth_(rows.centred().words),
         hidden_codes_(scratch, rows.count, depth_),
         weight_codes_(scratch, width, depth_) {
-    line_ = scratch.take<float>(depth_ + 2 * width);
-    class_norms = line_ + depth_;
-    class_units = class_norms + width;
+    const Index pitch = round_up(depth_, W), classes = round_up(width, W);
+    centred_ = {scratch.take<float>(W * pitch + 2 * classes), W, depth_, pitch};
+    class_norms = centred_.row(W);
+    class_units = class_norms + classes;
     with_code(rows.in_bytes, [&]<class Code>(Code) {
       for (Index first = 0; first < rows.count; first += kPanel<float>) {
         Rounding<Code>::round_columns(rows.centred().panel(first), panels<Code>(), first, seed);
@@ -111,14 +115,19 @@ class Estimates {
       const Factor<Code> lines = weight_codes_.rows<Code>(weights.rows, depth_);
       const Rounding<Code> rounding(kWeightNorm);
       const float* const row_terms = rows_.terms;
-      for (Index k = 0; k < weights.rows; ++k) {
-        const V term = bias[k] + rows_.centring.centre_weight(weights.row(k), line_);
-        const auto size = rounding.round_line(line_, depth_, lines, k, ~(seed + k));
-        class_norms[k] = size.norm;
-        class_units[k] = size.unit;
-        for (Index r = 0; r < logits.columns; r += W) {
-          (V::load(row_terms + r) + term).store(logits.row(k) + r);
+      for (Index first = 0; first < weights.rows; first += W) {
+        const Range some = piece(first, W, weights.rows);
+        for (Index k = first; k < some.end(); ++k) {
+          const V term =
+              bias[k] + rows_.centring.centre_weight(weights.row(k), centred_.row(k - first));
+          float* const line = logits.row(k);
+          for (Index r = 0; r < logits.columns; r += W)
+            (V::load(row_terms + r) + term).store(line + r);
         }
+        const auto sizes =
+            rounding.round_rows(centred_.some_rows({0, some.count}), lines, first, ~(seed + first));
+        sizes.norms.store(class_norms + first);
+        sizes.units.store(class_units + first);
       }
       add_product(logits, lines, panels<Code>(), upcoming);
     });
@@ -133,7 +142,7 @@ class Estimates {
   const CentredRows& rows_;
   const Index depth_;
   const RoundedRoom hidden_codes_, weight_codes_;
-  float* line_;
+  Matrix<float> centred_;  // a few rows of the weight
 };
 
 }  // namespace fusedloss

@@ -21,7 +21,8 @@ class Forward {
         packed_(scratch.take<T>(
             way_ == Lanes::kAcross ? Factor<T>::panels_size(rows_.rows, layer.depth) : 0)) {
     rows_.data = scratch.take<T>(rows_.rows * rows_.pitch);
-    for (Index r = 0; r < rows_.rows; ++r) std::fill(rows_.row(r) + layer.depth, rows_.row(r + 1), 0);
+    for (Index r = 0; r < rows_.rows; ++r)
+      std::fill(rows_.row(r) + layer.depth, rows_.row(r + 1), 0);
   }
 
   Matrix<T> rows(Range some) const { return rows_.some_rows(some); }
@@ -35,7 +36,8 @@ class Forward {
     for (Index first = 0; way_ == Lanes::kAcross && first < count; first += kPanel<T>) {
       const Matrix<T> panel = panels().panel(first);
       if (panel.columns % W) std::fill_n(panel.data, panel.rows * panel.pitch, 0);
-      transpose(rows_.row(first), rows_.pitch, panel.columns, rows_.columns, panel.data, panel.pitch);
+      transpose(rows_.row(first), rows_.pitch, panel.columns, rows_.columns, panel.data,
+                panel.pitch);
     }
   }
 
@@ -58,7 +60,8 @@ class Forward {
   // Each row's logit for its own label, with the bits that fill() will give.
   void pick(const double* labels, T* logits, Shelf& shelf) const {
     Scratch scratch(shelf);
-    T *const weights = scratch.take<T>(W * layer_.depth), *const square = scratch.take<T>(W * W + 4);
+    T *const weights = scratch.take<T>(W * layer_.depth), *const square =
+                                                              scratch.take<T>(W * W + 4);
     for (Index first = 0; first < count_; first += W) {
       const Index count = std::min(W, count_ - first);
       const Matrix<T> own = {weights, count, layer_.depth, layer_.depth};

@@ -128,7 +128,8 @@ class RowBlocks {
     if (kWay == Lanes::kAlong) {
       return {classes, kWay, {kept ? kept + classes.first : own, rows_, classes.count, pitch}};
     }
-    return {classes, kWay, {kept ? kept + classes.first * pitch : own, classes.count, rows_, pitch}};
+    return {
+        classes, kWay, {kept ? kept + classes.first * pitch : own, classes.count, rows_, pitch}};
   }
 
   // Calls use(part, whether the tile is its first, tile, spare statistics) for each tile.
@@ -182,7 +183,8 @@ class RowBlocks {
   bool screen() {
     if constexpr (kMayScreen) {
       if (!screen_ || !screen_->begin(hidden(), loss_.labelled_softmax())) return false;
-      if constexpr (MayRank<Loss>) std::copy_n(screen_->label_logits(), rows_, loss_.label_logits());
+      if constexpr (MayRank<Loss>)
+        std::copy_n(screen_->label_logits(), rows_, loss_.label_logits());
       measure_from(Source::kScreen);
       return screen_->was_accurate();
     }
@@ -232,8 +234,9 @@ class RowBlocks {
     const Matrix<T> by_hidden =
         backward_->run(logits_of({0, job_.classes}, kept_, nullptr), hidden(), leeway);
     if (!by_hidden.data) return;
-    each_run({0, rows_},
-             [&](Range rows, Index sample) { store_hidden_grads(sample, by_hidden.some_rows(rows)); });
+    each_run({0, rows_}, [&](Range rows, Index sample) {
+      store_hidden_grads(sample, by_hidden.some_rows(rows));
+    });
   }
 
   const Job& job_;

@@ -23,7 +23,8 @@ class Marks {
   template <class Use>
   FL_INLINE void for_each(Index registers, const Use& use) const {
     each_word(registers, [&](Index first, std::uint64_t word) FL_ALWAYS {
-      for (; word; word &= word - 1) use(first + std::countr_zero(word) / W, std::countr_zero(word) % W);
+      for (; word; word &= word - 1)
+        use(first + std::countr_zero(word) / W, std::countr_zero(word) % W);
     });
   }
 

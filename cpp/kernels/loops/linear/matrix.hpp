@@ -69,7 +69,8 @@ void add_squares(Matrix<T> matrix, T* sum) {
     const Index end = std::min(matrix.rows, r + 4);
     for_each_place<T>(matrix.columns, [&](auto place) FL_ALWAYS {
       Vec<T> run = Vec<T>::load(sum + place.first);
-      for (Index i = r; i < end; ++i) run = fma(place.load(matrix.row(i)), place.load(matrix.row(i)), run);
+      for (Index i = r; i < end; ++i)
+        run = fma(place.load(matrix.row(i)), place.load(matrix.row(i)), run);
       run.store(sum + place.first);
     });
   }
@@ -85,9 +86,8 @@ double sum_in_double(const T* line, Index length) {
 template <class T>
 T sum_of_squares(const T* line, Index length) {
   Vec<T> sum = 0;
-  for_each_place<T>(length, [&](auto place) FL_ALWAYS {
-    sum = fma(place.load(line), place.load(line), sum);
-  });
+  for_each_place<T>(
+      length, [&](auto place) FL_ALWAYS { sum = fma(place.load(line), place.load(line), sum); });
   return sum_lanes(sum);
 }
 

@@ -89,8 +89,10 @@ struct SlabProduct {
     fetch.address = address;
 
     const SlabProduct self = *this;  // a copy that no store can alias
-    const float *const lane_units = kIsInteger<Code> ? panels.units + panels.slot(slab, first_lane) : nullptr,
-                *const line_units = kIsInteger<Code> ? lines.units + lines.slot(slab, first) : nullptr;
+    const float *const lane_units = kIsInteger<Code> ? panels.units + panels.slot(slab, first_lane)
+                                                     : nullptr,
+                       *const line_units =
+                           kIsInteger<Code> ? lines.units + lines.slot(slab, first) : nullptr;
     const int last = sum.columns - (kVectors - 1) * W;
     for_each_constant<kLines * kVectors>([&](auto k) FL_ALWAYS {
       constexpr int i = k / kVectors, v = k % kVectors;
@@ -137,8 +139,9 @@ void add_product(Matrix<NumberOf<Code>> sum, const Factor<Code>& lines, const Fa
   }
 }
 
-#define FL_INSTANTIATE(Code) \
-  template void add_product(Matrix<NumberOf<Code>>, const Factor<Code>&, const Factor<Code>&, Upcoming)
+#define FL_INSTANTIATE(Code)                                                                  \
+  template void add_product(Matrix<NumberOf<Code>>, const Factor<Code>&, const Factor<Code>&, \
+                            Upcoming)
 FL_INSTANTIATE(float);
 FL_INSTANTIATE(double);
 #ifdef FL_INTEGER_DOTS

@@ -9,6 +9,7 @@
 #include <cmath>
 
 #include "kernels/loops/linear/product.hpp"
+#include "kernels/loops/rows/sweep.hpp"
 #include "kernels/memory/scratch.hpp"
 #include "kernels/simd/integers.hpp"
 
@@ -27,7 +28,8 @@ constexpr std::uint32_t scrambled(std::uint32_t x) {
 constexpr Index kNoiseStarts = 2048;
 inline constexpr auto kNoise = [] {
   std::array<float, kNoiseStarts + 4 * kSlabWords> noise{};
-  for (std::size_t i = 0; i < noise.size(); ++i) noise[i] = ((scrambled(i + 1) >> 16) + 0.5) / 65536 - 0.5;
+  for (std::size_t i = 0; i < noise.size(); ++i)
+    noise[i] = ((scrambled(i + 1) >> 16) + 0.5) / 65536 - 0.5;
   return noise;
 }();
 
@@ -52,42 +54,45 @@ class Rounding {
     return ceil_div(length, kSlab) * round_up(count, kPanel<Code>);
   }
 
-  struct Size {
-    float norm, unit;  // the vector's, and the largest of its slabs'
+  struct Sizes {
+    V norms, units;  // of each vector, and the largest of its slabs'
   };
 
-  // Rounds a line that lies in memory, as one vector of `lines`.
-  Size round_line(const float* line, Index length, const Factor<Code>& lines, Index vector,
-                  std::uint32_t seed) const {
-    std::uint32_t* to = lines.data + vector * lines.vector_step;
-    float all_squares = 0, largest_unit = 0;
-    for (Index first = 0; first < length; first += kSlab, line += kSlab) {
-      const Index count = std::min(kSlab, length - first);
-      V squares = 0, largest = 0;
-      for_each_place<float>(count, [&](auto place) FL_ALWAYS {
-        squares = fma(place.load(line), place.load(line), squares);
-        largest = max(abs(place.load(line)), largest);
-      });
-      // Many lines share each run of noise, so their units are made to differ too.
+  // Rounds at most a register's worth of rows, which are the vectors of `lines` from `first` on.
+  Sizes round_rows(Matrix<float> matrix, const Factor<Code>& lines, Index first,
+                   std::uint32_t seed) const {
+    V all_squares = 0, largest_units = 0;
+    for (Index column = 0; column < matrix.columns; column += kSlab) {
+      const Matrix<float> slab = matrix.some_columns(piece(column, kSlab, matrix.columns));
+      V squares[W], largest[W];
+      for (Index r = 0; r < slab.rows; ++r) {
+        V sum = 0, top = 0;
+        for_each_place<float>(slab.columns, [&](auto place) FL_ALWAYS {
+          const V x = place.load(slab.row(r));
+          sum = fma(x, x, sum);
+          top = max(abs(x), top);
+        });
+        squares[r] = sum;
+        largest[r] = top;
+      }
+      // Many rows share each run of noise, so their units are made to differ too.
       seed = scrambled(seed + 1);
-      const float sum = sum_lanes(squares), stretch = 1 + (seed >> 16) * 0x1p-22f;
-      const float unit = unit_for(sum, largest_lane(largest))[0] * stretch;
-      lines.units[lines.slot(first / kSlab, vector)] = unit;
-      all_squares += sum;
-      largest_unit = std::max(unit, largest_unit);
+      const V sums = join_lanes<Sum>(squares, slab.rows);
+      const V stretch = fma(V::load(kNoise.data() + seed % kNoiseStarts), 0.016, 1.008);
+      const V units = unit_for(sums, join_lanes<Max>(largest, slab.rows)) * stretch;
+      units.store(lines.units + lines.slot(column / kSlab, first));
+      all_squares += sums;
+      largest_units = max(units, largest_units);
 
-      const V scale = 1 / unit;
-      const float* const noise = kNoise.data() + seed % kNoiseStarts;
-      for (Index j = 0; j < count; j += kGroup, to += W) {
-        const auto rounded = [&](Index i) FL_ALWAYS {
-          const V x = j + kGroup <= count ? V::load(line + j + i * W)
-                                          : load_up_to(line, j + i * W, count);
-          return rounded_bits(fma(x, scale, V::load(noise + j + i * W)), kShift);
-        };
-        store_words(joined(rounded), to);
+      float scales[W];
+      (1 / units).store(scales);
+      for (Index r = 0; r < slab.rows; ++r) {
+        const float* const noise = kNoise.data() + scrambled(seed + r) % kNoiseStarts;
+        round_line(slab.row(r), slab.columns, scales[r], noise,
+                   lines.data + (first + r) * lines.vector_step + column / kPerWord);
       }
     }
-    return {std::sqrt(all_squares), largest_unit};
+    return {sqrt(all_squares), largest_units};
   }
 
   // Finds the units of a matrix's columns, which are the vectors of `factor` from `first` on.
@@ -142,6 +147,21 @@ class Rounding {
     return first < length ? V::load(line + first, std::min(W, length - first), 0) : 0;
   }
 
+  static FL_INLINE void round_line(const float* line, Index length, V scale, const float* noise,
+                                   std::uint32_t* to) {
+    const auto round_group = [&](Index j, const auto& load) FL_ALWAYS {
+      const auto rounded = [&](Index i) FL_ALWAYS {
+        return rounded_bits(fma(load(j + i * W), scale, V::load(noise + j + i * W)), kShift);
+      };
+      store_words(joined(rounded), to + j / kPerWord);
+    };
+    Index j = 0;
+    for (; j + kGroup <= length; j += kGroup)
+      round_group(j, [&](Index at) FL_ALWAYS { return V::load(line + at); });
+    if (j < length)
+      round_group(j, [&](Index at) FL_ALWAYS { return load_up_to(line, at, length); });
+  }
+
   // The floor stands for squares that have underflowed. A NaN or an inf comes through.
   FL_INLINE V unit_for(V squares, V largest) const {
     return max(sqrt(squares + 1e-35) * per_norm_, largest * (1 / kMostElement));
@@ -150,9 +170,8 @@ class Rounding {
   template <class Rounded>
   static FL_INLINE Words joined(const Rounded& rounded) {
     Words words = rounded(kPerWord - 1) << (32 - kBits);
-    for_each_constant<kPerWord - 1>([&](auto i) FL_ALWAYS {
-      words |= (rounded(i) & ((1u << kBits) - 1)) << (i * kBits);
-    });
+    for_each_constant<kPerWord - 1>(
+        [&](auto i) FL_ALWAYS { words |= (rounded(i) & ((1u << kBits) - 1)) << (i * kBits); });
     return words;
   }
 
@@ -166,7 +185,8 @@ class RoundedRoom {
  public:
   RoundedRoom(Scratch& scratch, Index count, Index length) {
     // Rows get an odd number of cache lines, so that they do not share the cache's sets.
-    const Index words = (round_up(count, kPanel<float>) + kPadding) * (Widest::words_for(length) + kPadding);
+    const Index words =
+        (round_up(count, kPanel<float>) + kPadding) * (Widest::words_for(length) + kPadding);
     const Index slots = Widest::slots_for(count, length);
     data_ = scratch.take<std::uint32_t>(words + slots);
     starts_ = data_ + words;
@@ -184,7 +204,8 @@ class RoundedRoom {
   }
   template <class Code>
   Factor<Code> columns(Index count, Index length) const {
-    const Index words = Rounding<Code>::words_for(length), pitch = round_up(count, kPadding) | kPadding;
+    const Index words = Rounding<Code>::words_for(length),
+                pitch = round_up(count, kPadding) | kPadding;
     return with_units(Factor<Code>::of_columns({data_, words, count, pitch}));
   }
 

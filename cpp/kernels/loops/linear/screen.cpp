@@ -24,8 +24,12 @@ struct Level {
   // Limits on a block's bounds, in tolerances: on their root mean square, and on the largest.
   double most_typical, most_single;
 };
-constexpr Level kWords = {.doubt = 0.08, .most_doubtful = 0.1, .most_typical = 1.2, .most_single = 8};
-constexpr Level kBytes = {.doubt = 0.15, .most_doubtful = 0.2, .most_typical = 2, .most_single = 10};
+constexpr Level kWords = {
+    .doubt = 0.1, .most_doubtful = 0.1, .most_typical = 1.4, .most_single = 8};
+constexpr Level kBytes = {
+    .doubt = 0.15, .most_doubtful = 0.2, .most_typical = 2, .most_single = 10};
+// The errors of many classes average out in a value, but each stays in its own class's gradient.
+constexpr double kDoubtWithGradient = 0.02;
 constexpr double kToleranceOfBytes = 1e-3;
 
 const Level& level_of(const CentredRows& rows) { return rows.in_bytes ? kBytes : kWords; }
@@ -69,6 +73,7 @@ Screen::Screen(const Job& job, const Schedule& schedule, const LinearSizes<float
       capacity_(sizes.block_rows),
       pitch_(sizes.pitch_for(parts_.tile_width)),
       centred_(layer_, precision_of(job) == Precision::kMedium, capacity_, scratch),
+      doubt_(job.want >= Want::kGrad ? kDoubtWithGradient : level_of(centred_).doubt),
       rows_(scratch, capacity_),
       tails_(scratch.take<float>(parts_.count * Table<Part::Tail, float>::size_for(capacity_))) {}
 
@@ -79,7 +84,8 @@ Table<Screen::Part::Tail, float> Screen::tail_of(Index part) const {
 template <bool kCaps>
 FL_INLINE V Screen::exponent(V logit) const {
   if (!kCaps) return logit * (1 / softmax_.temperature);
-  const V capped = softmax_.softcap * tanh(logit * (1 / (softmax_.softcap * softmax_.temperature))).value;
+  const V capped =
+      softmax_.softcap * tanh(logit * (1 / (softmax_.softcap * softmax_.temperature))).value;
   return select(logit == -kInf, -kInf, capped);
 }
 
@@ -119,7 +125,8 @@ void Screen::prepare_rows() {
       rows_.label_logit[r] += dots.of_length(layer_.depth)[0];
     }
   };
-  schedule_.each(ceil_div(hidden_.rows, kPanel<float>), 1.0 * hidden_.rows * layer_.depth, prepare_panel);
+  schedule_.each(ceil_div(hidden_.rows, kPanel<float>), 1.0 * hidden_.rows * layer_.depth,
+                 prepare_panel);
 }
 
 // The block's labels are a sample of its likely classes. So are the first of most vocabularies.
@@ -185,7 +192,8 @@ bool Screen::set_tolerances() const {
     const double spread = norm * norm / std::sqrt(layer_.depth) / softmax_.temperature;
     const double size = std::abs(rows_.log_bound[r]) + spread;
     if (!(size + std::abs(centred_.terms[r]) + std::abs(rows_.label_logit[r]) < 1e30)) return false;
-    rows_.tolerance[r] = centred_.in_bytes ? kToleranceOfBytes : std::clamp(1e-7 * size, 2.5e-7, 1e-5);
+    rows_.tolerance[r] =
+        centred_.in_bytes ? kToleranceOfBytes : std::clamp(1e-7 * size, 2.5e-7, 1e-5);
   }
   return true;
 }
@@ -228,7 +236,8 @@ Screen::Part::Part(const Screen& screen, Index number, Scratch& scratch)
       tail_(screen.tail_of(number)),
       marks_(scratch, screen.parts_.tile_width),
       bias_(scratch.take<float>(screen.parts_.tile_width)),
-      converted_(scratch.take<float>(screen.layer_.room_for_weights<float>(screen.parts_.tile_width))) {
+      converted_(
+          scratch.take<float>(screen.layer_.room_for_weights<float>(screen.parts_.tile_width))) {
   tail_.clear();
 }
 
@@ -236,7 +245,8 @@ Screen::Part::Part(const Screen& screen, Index number, Scratch& scratch)
 Matrix<float> Screen::Part::estimate(const Index* classes, Index count, Scratch& scratch) const {
   const Layer& layer = screen_.layer_;
   const Index pitch = screen_.pitch_, depth = layer.depth;
-  const Matrix<float> logits = {scratch.take<float>(count * pitch), count, screen_.hidden_.rows, pitch};
+  const Matrix<float> logits = {scratch.take<float>(count * pitch), count, screen_.hidden_.rows,
+                                pitch};
   const Matrix<float> weights = {scratch.take<float>(count * depth), count, depth, depth};
   for (Index k = 0; k < count; ++k) {
     read(grid_of(layer.weight, {classes[k], 1}, {0, depth}), weights.row(k), depth);
@@ -273,10 +283,12 @@ void Screen::Part::mark_doubtful(Matrix<float> logits, Index first_row) const {
   const V cooling = 1 / softmax.temperature, reach = kReach * softmax.temperature;
   const V row_unit = of_rows(screen_.centred_.row_units) * cooling;
   const V row_norm = of_rows(screen_.centred_.row_norms) * cooling;
-  const V log_bound = of_rows(rows.log_bound), label = of_rows(rows.label_logit), top = of_rows(rows.top);
-  const V most = of_rows(rows.tolerance) * level_of(screen_.centred_).doubt;
+  const V log_bound = of_rows(rows.log_bound), label = of_rows(rows.label_logit),
+          top = of_rows(rows.top);
+  const V most = of_rows(rows.tolerance) * screen_.doubt_;
   const Mask<float> is_row = V::load(kColumnNumbers<float>.data()) < logits.columns - first_row;
-  const float *const class_norms = estimates_.class_norms, *const class_units = estimates_.class_units;
+  const float *const class_norms = estimates_.class_norms, *const class_units =
+                                                               estimates_.class_units;
   const Marks marks = marks_;
 
   Tail<V> tail = {of_rows(tail_.shares), of_rows(tail_.coherent), of_rows(tail_.variance)};
@@ -284,8 +296,10 @@ void Screen::Part::mark_doubtful(Matrix<float> logits, Index first_row) const {
     either(softmax.orders, [&](auto orders) FL_ALWAYS {
       for (Index k = 0; k < logits.rows; ++k) {
         const V logit = of_rows(logits.row(k));
-        const V coherent = row_unit * class_norms[k], error = fma(row_norm, class_units[k], coherent);
-        const V gap = caps ? screen_.exponent<true>(logit) - log_bound : fma(logit, cooling, -log_bound);
+        const V coherent = row_unit * class_norms[k],
+                error = fma(row_norm, class_units[k], coherent);
+        const V gap =
+            caps ? screen_.exponent<true>(logit) - log_bound : fma(logit, cooling, -log_bound);
         // A large error could hide a large share.
         const V share = rough_exp(fma(4 * error, error, gap)), risk = share * error;
         Mask<float> is_safe = risk <= most;
@@ -314,7 +328,8 @@ void Screen::Part::recompute(Matrix<float> logits, Matrix<float> weights, Index 
     const auto products = dots.of_length(weights.columns);
     for (int i = 0; i < waiting; ++i) {
       const V logit = logits.row(classes[i])[rows[i]] = products[i] + bias_[classes[i]];
-      const V y = screen_.softmax_.softcap ? screen_.exponent<true>(logit) : screen_.exponent<false>(logit);
+      const V y =
+          screen_.softmax_.softcap ? screen_.exponent<true>(logit) : screen_.exponent<false>(logit);
       tail_.shares[rows[i]] += rough_exp(y - screen_.rows_.log_bound[rows[i]])[0];
     }
     waiting = 0;

@@ -1,8 +1,8 @@
 // Logits for a softmax over many classes, at less than the price of a float product.
 //
 // Every class is estimated in integers. A logit is computed again in float if its probability times
-// its error is too large, which holds for about one class in a hundred. The errors of the others are
-// added up as they go by, and a block whose total is beyond the tolerance is left to float.
+// its error is too large, which holds for about one class in a hundred. The errors of the others
+// are added up as they go by, and a block whose total is beyond the tolerance is left to float.
 //
 // Probabilities here are shares of the classes other than the label, so that a confident row keeps
 // its digits. Their sum is not known beforehand, so a few likely classes give a lower bound on it.
@@ -19,9 +19,9 @@ namespace fusedloss {
 struct LabelledSoftmax {
   const double* labels;
   double temperature, softcap;  // a softcap of 0 is none
-  bool orders = false;             // it finds the likeliest class, or the label's rank
-  bool averages = false;               // it takes the mean logit of the unmasked classes
-  bool weighs_classes = false;         // in that mean
+  bool orders = false;          // it finds the likeliest class, or the label's rank
+  bool averages = false;        // it takes the mean logit of the unmasked classes
+  bool weighs_classes = false;  // in that mean
 };
 
 // It exists only where there are integer dot products.
@@ -94,6 +94,7 @@ class Screen {
   const ClassParts parts_;
   const Index capacity_, pitch_;
   CentredRows centred_;
+  const float doubt_;
   const Table<PerRow, float> rows_;
   float* const tails_;
   Matrix<float> hidden_ = {};

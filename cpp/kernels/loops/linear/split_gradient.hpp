@@ -77,18 +77,21 @@ class SplitGradient<float> {
     if (by_hidden.data) {
       Scratch own(shelf);
       const auto lanes = RoundedRoom(own, depth, grads.rows).panels<Code>(depth, grads.rows);
-      const auto lines = RoundedRoom(own, grads.columns, grads.rows).columns<Code>(grads.columns, grads.rows);
+      const auto lines =
+          RoundedRoom(own, grads.columns, grads.rows).columns<Code>(grads.columns, grads.rows);
       round_columns(weights, lanes, seed + 1);
       round_columns(grads, lines, seed + 2);
       add_product(by_hidden, lines, lanes, layer_.weights_after(tile.classes));
     }
     if (by_weight.data) {
-      const auto lines = RoundedRoom(scratch, grads.rows, grads.columns).rows<Code>(grads.rows, grads.columns);
-      for (Index k = 0; k < grads.rows; ++k) {
-        rounding_.round_line(grads.row(k), grads.columns, lines, k, seed + k);
+      const auto lines =
+          RoundedRoom(scratch, grads.rows, grads.columns).rows<Code>(grads.rows, grads.columns);
+      for (Index k = 0; k < grads.rows; k += W) {
+        rounding_.round_rows(grads.some_rows(piece(k, W, grads.rows)), lines, k, seed + k);
       }
       const auto* const next = reinterpret_cast<const char*>(grads.row(grads.rows));
-      add_product(by_weight, lines, hidden_codes_, {next, grads.rows * grads.pitch * Index{sizeof(float)}});
+      add_product(by_weight, lines, hidden_codes_,
+                  {next, grads.rows * grads.pitch * Index{sizeof(float)}});
     }
     return true;
   }
@@ -127,7 +130,8 @@ class SplitGradient<float> {
     float* const buffer = scratch.take<float>(layer_.depth);
     double squares[kSample];
     for (Index i = 0; i < kSample; ++i) {
-      const double square = mean_square(layer_.weights_of({i * layer_.classes / kSample, 1}, buffer));
+      const double square =
+          mean_square(layer_.weights_of({i * layer_.classes / kSample, 1}, buffer));
       squares[i] = square < 1e30 ? square : 1e30;
     }
     std::nth_element(squares, squares + kSample / 2, squares + kSample);
@@ -143,7 +147,8 @@ class SplitGradient<float> {
       counted += square * grad_squares[r];
       counts += grad_squares[r];
     }
-    return plain > kLeastNorm * kLeastNorm && plain < 1e30 && plain * counts <= kMostUneven * counted;
+    return plain > kLeastNorm * kLeastNorm && plain < 1e30 &&
+           plain * counts <= kMostUneven * counted;
   }
 
   const Layer& layer_;

@@ -135,7 +135,8 @@ class Rows {
     Tally tally;
     for (Index first = samples.first; first < samples.end(); first += capacity) {
       const Range rows = {first, std::min(capacity, samples.end() - first)};
-      // Calls use(part, whether the tile is its first, tile, spare statistics) for each tile of these rows.
+      // Calls use(part, whether the tile is its first, tile, spare statistics) for each tile of
+      // these rows.
       const auto each_tile = [&](bool with_results, const auto& use) {
         schedule.each(parts, cost, [&](Index part, const Schedule& own) {
           Scratch own_scratch(own.shelf());
@@ -154,7 +155,8 @@ class Rows {
       if constexpr (MayRank<Loss>) {
         if (loss.ranks()) read_label_logits(job, loss, rows);
       }
-      partial.measure(rows.count, stats, found, [&](bool, const auto& use) { each_tile(false, use); });
+      partial.measure(rows.count, stats, found,
+                      [&](bool, const auto& use) { each_tile(false, use); });
       loss.finish(stats, rows.count, found);
       if (!conclude(pass, schedule, loss, rows, found, tally)) continue;
       each_tile(true, [&](Index, bool, Tile<T, kWay>& tile, const Stats&) {

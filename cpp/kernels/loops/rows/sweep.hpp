@@ -108,6 +108,34 @@ struct Max {
   }
 };
 
+template <int kOffset>
+struct Alternate {
+  static constexpr int at(int lane) { return 2 * lane + kOffset; }
+};
+
+// Lane i of the result joins the lanes of vectors[i]. Done for all rows at once, this takes
+// three operations a row rather than eight.
+template <class Op, class T>
+FL_INLINE Vec<T> join_lanes(Vec<T>* vectors, int count) {
+  using V = Vec<T>;
+  constexpr int W = kLanes<T>;
+  const auto halve = [](V a, V b) FL_ALWAYS {
+    return Op::join(shuffle<Alternate<0>>(a, b), shuffle<Alternate<1>>(a, b));
+  };
+  if (count == W) {
+    V level[W];
+    FL_UNROLL for (int i = 0; i < W / 2; ++i) level[i] = halve(vectors[2 * i], vectors[2 * i + 1]);
+    FL_UNROLL for (int i = 0; i < W / 2 - 1; ++i) level[W / 2 + i] =
+        halve(level[2 * i], level[2 * i + 1]);
+    return level[W - 2];
+  }
+  for (int width = W; width > 1; width /= 2, count = (count + 1) / 2) {
+    for (int i = 0; i < count; i += 2)
+      vectors[i / 2] = halve(vectors[i], vectors[std::min(i + 1, count - 1)]);
+  }
+  return vectors[0];
+}
+
 // A tile across the rows has room for a whole number of cells of this many registers.
 constexpr int kCellRegisters = isa::kRegisterFile / 8;
 
@@ -222,33 +250,6 @@ struct Sweep {
     if (c < width)
       add<Op>(sums, body(Cell<T, kWay, true>{r, c, int(width - c)}, part_of(own, 0)...));
     return sums;
-  }
-
-  template <int kOffset>
-  struct Alternate {
-    static constexpr int at(int lane) { return 2 * lane + kOffset; }
-  };
-
-  // Lane i of the result joins the lanes of vectors[i]. Done for all rows at once, this takes
-  // three operations a row rather than eight.
-  template <class Op>
-  static FL_INLINE V join_lanes(V* vectors, int count) {
-    const auto halve = [](V a, V b) FL_ALWAYS {
-      return Op::join(shuffle<Alternate<0>>(a, b), shuffle<Alternate<1>>(a, b));
-    };
-    if (count == W) {
-      V level[W];
-      FL_UNROLL for (int i = 0; i < W / 2; ++i) level[i] =
-          halve(vectors[2 * i], vectors[2 * i + 1]);
-      FL_UNROLL for (int i = 0; i < W / 2 - 1; ++i) level[W / 2 + i] =
-          halve(level[2 * i], level[2 * i + 1]);
-      return level[W - 2];
-    }
-    for (int width = W; width > 1; width /= 2, count = (count + 1) / 2) {
-      for (int i = 0; i < count; i += 2)
-        vectors[i / 2] = halve(vectors[i], vectors[std::min(i + 1, count - 1)]);
-    }
-    return vectors[0];
   }
 };
 

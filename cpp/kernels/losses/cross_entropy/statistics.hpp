@@ -64,7 +64,8 @@ class ClassStatistics {
   void copy_row(Index row, const ClassStatistics& other, Index other_row) const {
     weights_.copy_row(row, other.weights_, other_row);
     labels_.copy_row(row, other.labels_, other_row);
-    for (const int i : {kEntropy, kLogSumExp}) rows_.upstream[i][row] = other.rows_.upstream[i][other_row];
+    for (const int i : {kEntropy, kLogSumExp})
+      rows_.upstream[i][row] = other.rows_.upstream[i][other_row];
   }
   void end_copying(Index rows) const { weights_.mark_live(rows); }
 
@@ -83,7 +84,8 @@ class ClassStatistics {
                               has_statistic(job_, kModeLogProb);
     // A whole row has its label's logit. Any other tile may be one of several at once.
     T* label_logits = rows_.label_logit;
-    if (ranks() && tile.window.columns == job_.classes) pick(tile, tile.outputs[0], labels(), label_logits);
+    if (ranks() && tile.window.columns == job_.classes)
+      pick(tile, tile.outputs[0], labels(), label_logits);
 
     bool has_mode = false;
     if (wants_shares) {
@@ -99,8 +101,9 @@ class ClassStatistics {
       }
     } else if (ranks()) {
       const Plane<T> raw = tile.outputs[0];
-      const auto is_above = [=](auto cell, auto label)
-                                FL_ALWAYS { return std::array{keep(cell.load(raw, -kInf) > label, 1)}; };
+      const auto is_above = [=](auto cell, auto label) FL_ALWAYS {
+        return std::array{keep(cell.load(raw, -kInf) > label, 1)};
+      };
       tile.sweep(weights_.live).template fold<Sum, 1>({stats.rank}, is_above, label_logits);
     }
     if (wants_mode && !has_mode) find_leader(tile, weights_.live, tile.outputs[0], stats.mode);
@@ -148,7 +151,8 @@ class ClassStatistics {
     const Logits<T> x = logits_.of(tile);
     const T cooling = x.inverse_temperature;
     const auto body = [=](auto cell, auto max, auto per_share, auto per_gap, auto live) FL_ALWAYS {
-      const auto gap = (max - cell.load(x.plane, -kInf)) * cooling, share = exp_nonpositive<true>(-gap);
+      const auto gap = (max - cell.load(x.plane, -kInf)) * cooling,
+                 share = exp_nonpositive<true>(-gap);
       return keep(live != 0, times_or_zero(share, fma(per_gap, gap, per_share)));
     };
     fill_with_labels(tile, tile.grads[0], labels(), rows_.zero, rows_.at_label, body,
@@ -176,12 +180,13 @@ class ClassStatistics {
       const auto minus_gap = max((x - top) * cooling, kLeastExponent<T>);
       const auto share = exp_nonpositive<true>(minus_gap);
       return std::array{share, keep(x != top, share), share * -minus_gap,
-                        keep(cell.load(raw, -kInf) > label, 1), keep(x == top, cell.column_number())};
+                        keep(cell.load(raw, -kInf) > label, 1),
+                        keep(x == top, cell.column_number())};
     };
     tile.sweep(logits.live)
-        .template fold<Sum, 5>({stats.shares.sum, stats.shares.low_sum, stats.gap_sum, stats.rank,
-                                stats.mode.column},
-                               body, stats.shares.max, rows_.label_logit);
+        .template fold<Sum, 5>(
+            {stats.shares.sum, stats.shares.low_sum, stats.gap_sum, stats.rank, stats.mode.column},
+            body, stats.shares.max, rows_.label_logit);
   }
 
   // That sum is the mode where one class leads. False if a row has a tie, a NaN or no class.

@@ -10,10 +10,10 @@ namespace fusedloss {
 template <class V>
 struct Comparison {
   Shares<V> a, b;
-  V centre, shift;  // see log_ratio()
+  V centre, shift;         // see log_ratio()
   V a_inverse, b_inverse;  // of the sums of the shares
-  V sum, excess;    // of the classes' terms
-  V lead;           // the mean of c less the leader's c, which is small in a confident row
+  V sum, excess;           // of the classes' terms
+  V lead;                  // the mean of c less the leader's c, which is small in a confident row
 };
 
 // Completes `found` for a group of rows whose shares have been added up.
@@ -45,8 +45,8 @@ FL_INLINE void make_additive(Comparison<Vec<double>>& first, Comparison<Vec<doub
   const V a_inverse = 1 / (1 + a_rest), b_inverse = 1 / (1 + b_rest);
   const Difference maxima(first.b.max, first.a.max);
   const V centre = as_stored(maxima.high);
-  const V shift = as_stored(fma((maxima.high - centre) + maxima.low, inverse_temperature,
-                                log1p(b_rest) - log1p(a_rest)));
+  const V shift = as_stored(
+      fma((maxima.high - centre) + maxima.low, inverse_temperature, log1p(b_rest) - log1p(a_rest)));
 
   V masses[2], means[2];  // of a, and of c under it
   Comparison<V>* const parts[2] = {&first, &second};

@@ -97,9 +97,11 @@ class DivergenceRows {
     for (Index r = 0; r < rows; r += kLanes<Rows>) {
       const Normaliser<Rows> a(both.a, r), b(both.b, r);
       // A row with every class masked has no distribution to compare with the other's.
-      const V undefined = a.undefined + b.undefined + keep((a.empty & !b.empty) | (b.empty & !a.empty), kNaN);
+      const V undefined =
+          a.undefined + b.undefined + keep((a.empty & !b.empty) | (b.empty & !a.empty), kNaN);
       const V sum = rows_at(both.sum, r), excess = rows_at(both.excess, r);
-      total.add(r, (measures_twice() ? rows_at(sums_.value, r) : divergence(sum, excess)) + undefined);
+      total.add(r,
+                (measures_twice() ? rows_at(sums_.value, r) : divergence(sum, excess)) + undefined);
       if (pass_.job.want >= Want::kGrad) keep_gradient(both, r, is_reverse() ? a : b, undefined);
     }
     total.add_to(totals);
@@ -110,7 +112,8 @@ class DivergenceRows {
     if (!measured) {
       find_shares_again(tile, stats.both);
       T* const unused = tile.row_work();
-      measures_twice() ? mix(tile, stats.both, {unused, unused, unused}) : compare(tile, stats.both, false);
+      measures_twice() ? mix(tile, stats.both, {unused, unused, unused})
+                       : compare(tile, stats.both, false);
     }
     const Plane<T> logits = tile.outputs[0], shares = tile.work(kStudentShares);
     const Plane<T> slopes = teacher_shares(tile), grad = tile.grads[0];
@@ -118,9 +121,11 @@ class DivergenceRows {
     const auto body = [=](auto cell, auto factor, auto per_share, auto leader, auto at_leader,
                           auto live) FL_ALWAYS {
       const auto usual = fma(cell.load(shares), per_share, cell.load(slopes));
-      cell.store(grad, keep(live != 0, factor * select(cell.load(logits) == leader, at_leader, usual)));
+      cell.store(grad,
+                 keep(live != 0, factor * select(cell.load(logits) == leader, at_leader, usual)));
     };
-    tile.sweep().each(body, rows_.factor, rows_.per_share, rows_.leader, rows_.at_leader, weights_.live);
+    tile.sweep().each(body, rows_.factor, rows_.per_share, rows_.leader, rows_.at_leader,
+                      weights_.live);
   }
 
  private:
@@ -175,11 +180,14 @@ class DivergenceRows {
     const T cooling = cooling_;
     const auto body = [=](auto cell, auto a_inverse, auto b_inverse, auto centre, auto shift,
                           auto... own) FL_ALWAYS {
-      const Difference logits(cell.load(side[1].logits.plane, -kInf), cell.load(side[0].logits.plane, -kInf));
+      const Difference logits(cell.load(side[1].logits.plane, -kInf),
+                              cell.load(side[0].logits.plane, -kInf));
       return use(cell, cell.load(side[0].shares) * a_inverse, cell.load(side[1].shares) * b_inverse,
                  log_ratio(logits, centre, cooling, shift), own...);
     };
-    tile.sweep(weights_.live).template fold<Sum, N>(sums, body, both.a_inverse, both.b_inverse, both.centre, both.shift, per_row...);
+    tile.sweep(weights_.live)
+        .template fold<Sum, N>(sums, body, both.a_inverse, both.b_inverse, both.centre, both.shift,
+                               per_row...);
   }
 
   // Leaves the slopes of KL(a | b) if they are wanted, and with `keeps_sums` completes `both`.
@@ -203,7 +211,8 @@ class DivergenceRows {
       cell.store(slopes, -weighted(s, c));
       return std::array{terms.value, terms.excess, keep(!leads, weighted(s, c)), keep(leads, c)};
     };
-    fold_classes<4>(tile, both, {kept(both.sum), kept(both.excess), kept(both.lead), spare}, terms_of, both.a.max);
+    fold_classes<4>(tile, both, {kept(both.sum), kept(both.excess), kept(both.lead), spare},
+                    terms_of, both.a.max);
     for (Index r = 0; keeps_sums && r < tile.window.rows; r += kLanes<Rows>) {
       const V others = rows_at(both.a.low_sum, r) * rows_at(both.a_inverse, r);
       fma(-others, rows_at(spare, r), rows_at(both.lead, r)).store(both.lead + r);
@@ -221,7 +230,8 @@ class DivergenceRows {
       cell.store(slopes, terms.slope);
       return std::array{terms.value, keep(leads, terms.slope), keep(!leads, terms.slope)};
     };
-    fold_classes<3>(tile, both, {sums.value, sums.top_slope, sums.low_slope}, terms_of, both.excess, both.b.max);
+    fold_classes<3>(tile, both, {sums.value, sums.top_slope, sums.low_slope}, terms_of, both.excess,
+                    both.b.max);
   }
 
   // The gradients add up to 0, so a confident student's leader gets minus the sum of the others'.
