@@ -57,6 +57,7 @@ bench: install
 	$(BENCH) --filter '$(KERNEL_CASES)' --every 9 --avx2 --output results/5-avx2.json
 	$(BENCH) --filter '^(cross-entropy|regression)' --every 5 --out --output results/6-out.json
 	$(BENCH) --regression --output results/7-regression.json
-	$(BENCH).report results/[1-7]-*.json
+	$(BENCH) --language --output results/8-language.json
+	$(BENCH).report results/[1-8]-*.json
 	$(BENCH).accuracy
 	$(BENCH).boosting

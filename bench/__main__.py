@@ -15,6 +15,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--skip", default="^$", help="a regular expression for peers to leave out")
     parser.add_argument("--random", type=int, metavar="SEED", help="draw shapes from this seed")
     parser.add_argument("--regression", action="store_true", help="fits, log densities and hvp")
+    parser.add_argument("--language", action="store_true", help="small pretrained language models")
     parser.add_argument("--dtype", default="float32", choices=["float32", "float64"])
     parser.add_argument("--threads", type=int, help="CPUs for every contender; by default, all")
     parser.add_argument("--avx2", action="store_true", help="hold every contender to AVX2")
@@ -45,7 +46,17 @@ def prepare_process(options: argparse.Namespace) -> None:
 def main() -> None:
     options = parse()
     prepare_process(options)
-    from bench import contest, fitting, front_ends, kernels, large, regression, report, steps
+    from bench import (
+        contest,
+        fitting,
+        front_ends,
+        kernels,
+        language,
+        large,
+        regression,
+        report,
+        steps,
+    )
 
     if options.random is None:
         modules = kernels, steps, front_ends, large, fitting
@@ -53,6 +64,7 @@ def main() -> None:
     else:
         cases = [*kernels.random_cases(options), *front_ends.random_cases(options)]
     cases = [*regression.cases(options)] if options.regression else cases
+    cases = [*language.cases(options)] if options.language else cases
     cases = [case for case in cases if re.search(options.filter, f"{case.group}/{case.name}")]
     if options.quick:
         cases = [case for case in cases if not case.slow]

@@ -78,6 +78,10 @@ def torch_loss(problem: Problem) -> Callable[..., Any]:
             )
             value = value if w is None else _mean(value, w)
             return value + loss.z_loss * x.logsumexp(1).square().mean() if loss.z_loss else value
+        if isinstance(loss, fl.KLDivergence):
+            return F.kl_div(
+                x.log_softmax(-1), y.log_softmax(-1), reduction="batchmean", log_target=True
+            )
         if isinstance(loss, fl.GaussianMixtureNLL):
             return _mean(_mixture(xp, torch.logsumexp, y, *outputs), w)
         if w is None and isinstance(loss, fl.MSE):
@@ -151,6 +155,9 @@ def jax_loss(problem: Problem, one_hot: bool = False) -> Callable[..., Any]:
     def function(outputs: Any, y: Any, w: Any = None) -> Any:
         if isinstance(loss, fl.CrossEntropy):
             return cross_entropy(outputs[0], y, w)
+        if isinstance(loss, fl.KLDivergence):
+            log_s, log_p = jax.nn.log_softmax(outputs[0]), jax.nn.log_softmax(y)
+            return optax.losses.kl_divergence_with_log_targets(log_s, log_p).mean()
         if isinstance(loss, fl.GaussianMixtureNLL):
             return _mean(_mixture(xp, jax.nn.logsumexp, y, *outputs), w)
         if loss == fl.BinaryCrossEntropy():

@@ -28,6 +28,7 @@ PACKAGES = [
     "lightgbm",
     "xgboost-cpu",
     "ngboost",
+    "transformers",
 ]
 
 

@@ -26,6 +26,7 @@ LOSSES = {
     "LaplaceNLL": (4, 4),
     "StudentTNLL": (8, 8),
     "CrossEntropy": (4, 4),
+    "KLDivergence": (4, 16),
     "GaussianMixtureNLL": (8, 8),
     "FormulaLoss": (4, 4),  # those of the catalogue; a formula is as accurate as it is written
 }

@@ -240,6 +240,11 @@ ELEMENTWISE = [
 ]
 
 OPTIONS = {"label_smoothing": 0.1, "temperature": 1.7, "softcap": 4.0, "z_loss": 0.01}
+DIVERGENCES = [
+    Entry("kl", fl.KLDivergence(), teacher(37), outputs=rows(37)),
+    Entry("kl_reverse", fl.KLDivergence(beta=1, temperature=1.7), teacher(5), outputs=rows(5)),
+    Entry("kl_mixed", fl.KLDivergence(beta=0.3), teacher(21), outputs=rows(21)),
+]
 ROWWISE = [
     Entry("cross_entropy_3", fl.CrossEntropy(), labels(3), outputs=rows(3)),
     Entry("cross_entropy_37", fl.CrossEntropy(), labels(37), outputs=rows(37)),
@@ -255,9 +260,7 @@ ROWWISE = [
         lambda rng, shape: rng.random((*shape, 4)),
         outputs=rows(4),
     ),
-    Entry("kl", fl.KLDivergence(), teacher(37), outputs=rows(37)),
-    Entry("kl_reverse", fl.KLDivergence(beta=1, temperature=1.7), teacher(5), outputs=rows(5)),
-    Entry("kl_mixed", fl.KLDivergence(beta=0.3), teacher(21), outputs=rows(21)),
+    *DIVERGENCES,
     Entry(
         "mixture",
         fl.GaussianMixtureNLL(),

@@ -92,6 +92,37 @@ def cross_entropy(loss, logits, q):
     return with_scales(function, z, [1 + max(z) - v + (abs(v) if cap else 0) for v in z])
 
 
+def divergence(loss, student, teacher):
+    """The value and gradient of one row, and their scales."""
+    s, t = ([v / loss.temperature for v in numbers(x)] for x in (student, teacher))
+    count, beta = len(s), mp.mpf(loss.beta)
+
+    def softmax(x):
+        shares = [mp.exp(v - max(x)) for v in x]
+        return [v / mp.fsum(shares) for v in shares]
+
+    def function(x):
+        """Of the teacher's logits, and then the student's less the teacher's."""
+        p = softmax(x[:count])
+        q = softmax([a + b for a, b in zip(x[:count], x[count:], strict=True)])
+        m = {0: q, 1: p}.get(loss.beta) or [
+            beta * a + (1 - beta) * b for a, b in zip(p, q, strict=True)
+        ]
+        of_p, of_q = {0: (1, 0), 1: (0, 1)}.get(loss.beta, (beta, 1 - beta))
+        terms = [of_q * b * mp.log(b / c) for b, c in zip(q, m, strict=True)]
+        value = mp.fsum(terms) + of_p * mp.fsum(
+            a * mp.log(a / c) for a, c in zip(p, m, strict=True)
+        )
+        slopes = terms if loss.beta else [b - a for a, b in zip(p, q, strict=True)]
+        grads = [g - b * mp.fsum(slopes) for g, b in zip(slopes, q, strict=True)]
+        return [value, *(g / loss.temperature for g in grads)]
+
+    apart = [a - b for a, b in zip(s, t, strict=True)]
+    leading = apart[t.index(max(t))]
+    nudges = [*(1 + max(t) - v for v in t), *(abs(v - leading) for v in apart)]
+    return with_scales(function, [*t, *apart], nudges)
+
+
 def mixture(y, logits, means, log_stds):
     """The value and gradients of one sample, and their scales."""
     y, count = mp.mpf(float(y)), len(logits)

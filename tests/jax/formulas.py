@@ -45,6 +45,15 @@ def linear(loss, target, hidden, weight, bias=0):
     return cross_entropy(loss, target, hidden @ weight.T + bias)
 
 
+def divergence(loss, teacher, student):
+    p, s = (jax.nn.softmax(x / loss.temperature, loss.axis) for x in (teacher, student))
+    m = loss.beta * p + (1 - loss.beta) * s
+    pairs = {0: [(1, p, s)], 1: [(1, s, p)]}.get(
+        loss.beta, [(loss.beta, p, m), (1 - loss.beta, s, m)]
+    )
+    return sum(share * (a * jnp.log(a / b)).sum(loss.axis) for share, a, b in pairs), 1
+
+
 def mixture(loss, y, logits, means, log_stds):
     densities = jax.scipy.stats.norm.logpdf(y[..., None], means, jnp.exp(log_stds))
     return -jax.nn.logsumexp(jax.nn.log_softmax(logits) + densities, -1), 1
@@ -61,6 +70,7 @@ def terms_of(entry):
     if entry.textbook:
         return lambda y, *outputs: (entry.textbook(XP, y, *outputs), 1)
     by_name = {"linear": linear, "mixture": mixture, catalogue.BETA.name: beta_nll}
+    by_name |= {x.name: divergence for x in catalogue.DIVERGENCES}
     return partial(by_name.get(entry.name, cross_entropy), entry.loss)
 
 

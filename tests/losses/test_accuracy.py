@@ -199,6 +199,29 @@ def test_long_rows_do_not_gather_error(classes, order, isa):
 
 
 @cache
+def divergence_cases(beta, classes, dtype, n=30):
+    """From unrelated rows to nearly equal ones, some of them confident or shifted."""
+    rng, loss = np.random.default_rng(5), fl.KLDivergence(beta=beta, temperature=1 + beta)
+    teacher = rng.standard_normal((n, classes)) * rng.choice([0.1, 1, 10], (n, 1))
+    teacher[:, 1] += rng.choice([0, 10, 30], n)
+    student = teacher + rng.standard_normal((n, classes)) * rng.choice([1e-5, 1e-2, 1, 8], (n, 1))
+    student, teacher = (
+        (student + rng.choice([0, 0, 37], (n, 1))).astype(dtype),
+        teacher.astype(dtype),
+    )
+    cases = [exact.divergence(loss, student[i], teacher[i]) for i in range(n)]
+    return loss, student, teacher, *(np.array(part) for part in zip(*cases, strict=True))
+
+
+@pytest.mark.parametrize("beta", [0, 0.3, 1])
+@pytest.mark.parametrize("classes", [3, 19])
+def test_divergence(beta, classes, dtype, isa):
+    loss, student, teacher, results, scales = divergence_cases(beta, classes, dtype)
+    found = np.column_stack(loss.value_and_grad(student, teacher, reduction="none"))
+    assert_within(loss, exact.errors(found, results, scales, dtype))
+
+
+@cache
 def mixture_cases(dtype, n=40):
     rng = np.random.default_rng(4)
     outputs = tuple(

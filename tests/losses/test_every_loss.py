@@ -108,8 +108,8 @@ def test_what_a_row_of_probabilities_counts(options, classes, dtype, isa, rng):
 @each(REGRESSIONS)
 @pytest.mark.parametrize("integer", [np.uint8, np.int16, np.int32, np.int64, np.uint64])
 def test_integer_targets_do_not_promote(entry, integer, isa, rng):
-    outputs, _ = entry.draw(rng, 300, np.float32)
-    target = rng.integers(1, 9, 300).astype(integer)
+    outputs, drawn = entry.draw(rng, 300, np.float32)
+    target = rng.integers(1, 9, drawn.shape).astype(integer)
     values, grads = check(entry.loss, outputs, target, np.float32, reduction="none")
     assert {x.dtype for x in (values, *grads)} == {np.dtype(np.float32)}
     assert calls.plan(entry.loss, outputs, target).value_dtype == "float32"

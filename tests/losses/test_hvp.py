@@ -6,12 +6,12 @@ from scipy import sparse
 
 import fusedloss as fl
 from fusedloss import reference
-from tests.catalogue import ALL, BETA, BY_NAME, ELEMENTWISE
+from tests.catalogue import ALL, BETA, BY_NAME, DIVERGENCES, ELEMENTWISE
 from tests.exact import MP, mp
 from tests.helpers import assert_close, each
 from tests.losses.test_linear import CLASSES, KINDS, layer_for
 
-WITHOUT = [BETA, BY_NAME["mixture"]]
+WITHOUT = [BETA, BY_NAME["mixture"], *DIVERGENCES]
 WITH = [entry for entry in ALL if entry not in WITHOUT]
 
 

@@ -13,7 +13,10 @@ import fusedloss as fl
 
 MODULES = [
     "fusedloss",
-    *(f"fusedloss.{name}" for name in ("reference", "torch", "jax", "dask", "boosting", "sklearn")),
+    *(
+        f"fusedloss.{name}"
+        for name in ("reference", "torch", "transformers", "jax", "dask", "boosting", "sklearn")
+    ),
 ]
 
 

@@ -13,7 +13,7 @@ from tests.catalogue import ALL
 ROOT = Path(__file__).parents[2]
 PACKAGE = ROOT / "python/fusedloss"
 
-ADAPTERS = ["torch", "jax", "dask", "boosting", "sklearn"]
+ADAPTERS = ["torch", "transformers", "jax", "dask", "boosting", "sklearn"]
 PYTHON_LAYERS = [
     *["_fusedloss", "_programs", "_core", "_fitting", "losses", "formula", "__init__", "reference"],
     *ADAPTERS,

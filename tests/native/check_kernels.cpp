@@ -29,12 +29,15 @@ Numbers read_numbers() {
   return numbers;
 }
 
-// The options that follow, in the order of these names.
-Numbers read_options(std::string names) {
+std::map<std::string, double> read_options() {
   std::map<std::string, double> given;
   std::size_t count;
   std::cin >> count;
   for (std::string name; count-- > 0 && std::cin >> name;) std::cin >> given[name];
+  return given;
+}
+
+Numbers in_order(const std::map<std::string, double>& given, std::string names) {
   std::replace(names.begin(), names.end(), ',', ' ');
   std::istringstream words(names);
   Numbers options;
@@ -97,8 +100,7 @@ Status run_serially(const KernelEntry& kernel, const Job& job) {
 
 bool check(const Library& library, const std::string& name, bool in_double, int count,
            double tolerance) {
-  const Numbers options =
-      read_options(find_kernel(library, name, count, false).signature.options.numbers);
+  const auto given = read_options();
   const Numbers class_weights = read_numbers();
   Numbers target = read_numbers(), weights = read_numbers();
   const Numbers expected = read_numbers();
@@ -111,7 +113,6 @@ bool check(const Library& library, const std::string& name, bool in_double, int 
 
   const std::vector<float> as_float(class_weights.begin(), class_weights.end());
   Settings settings{};
-  settings.numbers = options.data();
   if (!class_weights.empty()) {
     const double mean = std::reduce(class_weights.begin(), class_weights.end()) / as_float.size();
     settings.class_weights = {class_weights.data(), as_float.data(), mean, 0};
@@ -119,6 +120,8 @@ bool check(const Library& library, const std::string& name, bool in_double, int 
 
   const Index rows = weights.size();
   const KernelEntry& kernel = find_kernel(library, name, count, std::ssize(target) > rows);
+  const Numbers options = in_order(given, kernel.signature.options.numbers);
+  settings.numbers = options.data();
   const Operand* const operands = kernel.signature.operands;
   Numbers values(rows);
   Job job{};

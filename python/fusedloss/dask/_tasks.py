@@ -125,7 +125,7 @@ def value_as_totals(result: tuple[Any, ...]) -> Array:
 
 
 def take_member(result: Any, position: int, like: Operand, new_axes: int) -> Array:
-    """One array from a block's results, counted from after the window, with new axes of length 1."""
+    """One array of a block's results, counted from after the window, with new axes of length 1."""
     window, *arrays = _only(result)
     return np.asarray(arrays[position], like.dtype).reshape(
         (1,) * new_axes + like.block_shape(window)

@@ -99,7 +99,9 @@ def _or_none(tangents: Sequence[Any]) -> list[Any]:
 def _jvp(
     leaves: Sequence[Any], tangents: Sequence[Any], *, operation: Operation, tree: Any
 ) -> tuple[list[Any], list[Any]]:
-    return operation.jvp(tree.unflatten(leaves), tree.unflatten(_or_none(tangents)))
+    results, moves = operation.jvp(tree.unflatten(leaves), tree.unflatten(_or_none(tangents)))
+    pairs = zip(results, moves, strict=True)
+    return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) if y is None else y for x, y in pairs]
 
 
 def _transpose(

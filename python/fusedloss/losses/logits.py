@@ -19,7 +19,7 @@ _SAFE_IN_FLOAT32 = (1e-15, 1e15)
 
 
 class OfLogits(Loss):
-    """A loss whose one output is logits, with the options `axis`, `temperature` and any `softcap`."""
+    """A loss of logits, with the options `axis`, `temperature` and any `softcap`."""
 
     @property
     def _axis(self) -> Any:

@@ -146,7 +146,8 @@ def _under_autograd(tensors: list[Tensor], names: str, *fields: Any) -> list[Ten
     form = Form(*fields)
     call = unflatten(tensors, form, read=lambda number: 1.0)
     wrt = wanted_members(call)
-    if {*wrt} & {*call.loss.constant_outputs} or (wrt and getattr(call.target, "requires_grad", 0)):
+    constants = (call.target, *(call.outputs[m] for m in call.loss.constant_outputs))
+    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in constants):
         raise refusal("a gradient for the target", "statistics")
     return list(_Measure.apply(form, names, wrt, *tensors))  # type: ignore[no-untyped-call]
 

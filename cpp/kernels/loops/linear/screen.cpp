@@ -29,7 +29,7 @@ constexpr Level kWords = {
 constexpr Level kBytes = {
     .doubt = 0.15, .most_doubtful = 0.2, .most_typical = 2, .most_single = 10};
 // The errors of many classes average out in a value, but each stays in its own class's gradient.
-constexpr double kDoubtWithGradient = 0.02;
+constexpr double kDoubtWithGradient = 0.02, kDoubtWithEntropy = 0.04;
 constexpr double kToleranceOfBytes = 1e-3;
 
 const Level& level_of(const CentredRows& rows) { return rows.in_bytes ? kBytes : kWords; }
@@ -73,7 +73,7 @@ Screen::Screen(const Job& job, const Schedule& schedule, const LinearSizes<float
       capacity_(sizes.block_rows),
       pitch_(sizes.pitch_for(parts_.tile_width)),
       centred_(layer_, precision_of(job) == Precision::kMedium, capacity_, scratch),
-      doubt_(job.want >= Want::kGrad ? kDoubtWithGradient : level_of(centred_).doubt),
+      differentiates_(job.want >= Want::kGrad),
       rows_(scratch, capacity_),
       tails_(scratch.take<float>(parts_.count * Table<Part::Tail, float>::size_for(capacity_))) {}
 
@@ -87,6 +87,11 @@ FL_INLINE V Screen::exponent(V logit) const {
   const V capped =
       softmax_.softcap * tanh(logit * (1 / (softmax_.softcap * softmax_.temperature))).value;
   return select(logit == -kInf, -kInf, capped);
+}
+
+double Screen::doubt() const {
+  if (differentiates_) return kDoubtWithGradient;
+  return softmax_.weighs_gaps && !centred_.in_bytes ? kDoubtWithEntropy : level_of(centred_).doubt;
 }
 
 bool Screen::begin(Matrix<float> hidden, const LabelledSoftmax& softmax) {
@@ -285,7 +290,7 @@ void Screen::Part::mark_doubtful(Matrix<float> logits, Index first_row) const {
   const V row_norm = of_rows(screen_.centred_.row_norms) * cooling;
   const V log_bound = of_rows(rows.log_bound), label = of_rows(rows.label_logit),
           top = of_rows(rows.top);
-  const V most = of_rows(rows.tolerance) * screen_.doubt_;
+  const V most = of_rows(rows.tolerance) * screen_.doubt();
   const Mask<float> is_row = V::load(kColumnNumbers<float>.data()) < logits.columns - first_row;
   const float *const class_norms = estimates_.class_norms, *const class_units =
                                                                estimates_.class_units;

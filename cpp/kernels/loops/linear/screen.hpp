@@ -20,6 +20,7 @@ struct LabelledSoftmax {
   const double* labels;
   double temperature, softcap;  // a softcap of 0 is none
   bool orders = false;          // it finds the likeliest class, or the label's rank
+  bool weighs_gaps = false;     // it takes the entropy, where an unlikely class counts by its gap
   bool averages = false;        // it takes the mean logit of the unmasked classes
   bool weighs_classes = false;  // in that mean
 };
@@ -81,6 +82,7 @@ class Screen {
     F tolerance;  // for the standard deviation of the loss's error
   };
 
+  double doubt() const;
   void prepare_rows();
   void scout() const;
   bool set_tolerances() const;
@@ -94,7 +96,7 @@ class Screen {
   const ClassParts parts_;
   const Index capacity_, pitch_;
   CentredRows centred_;
-  const float doubt_;
+  const bool differentiates_;
   const Table<PerRow, float> rows_;
   float* const tails_;
   Matrix<float> hidden_ = {};

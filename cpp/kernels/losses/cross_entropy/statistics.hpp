@@ -73,7 +73,8 @@ class ClassStatistics {
     return {.labels = labels(),
             .temperature = logits_.options.temperature,
             .softcap = logits_.options.softcap,
-            .orders = ranks() || has_statistic(job_, kMode)};
+            .orders = ranks() || has_statistic(job_, kMode),
+            .weighs_gaps = has_statistic(job_, kEntropy)};
   }
 
   template <Lanes kWay>
