@@ -1,4 +1,4 @@
-"""Scores a text file with a language model, from its hidden states and without its logits.
+"""Scores a text file with a language model, without ever holding its logits.
 
 Needs torch, transformers and tqdm. It then repeats the work with the model's own loss.
 """
@@ -8,14 +8,13 @@ import math
 import resource
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import fusedloss as fl
+from fusedloss.transformers import patch
 
 IGNORED = -100
 
@@ -40,35 +39,19 @@ def main() -> None:
     )
     if len(tokens) < 2:
         parser.error(f"{options.text} needs at least two tokens")
-    model = AutoModelForCausalLM.from_pretrained(options.model).eval()
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     windows = [
         w for w in tokens.split(min(model.config.max_position_embeddings, 1024)) if len(w) > 1
     ]
     batches = torch.nn.utils.rnn.pad_sequence(windows, True, IGNORED).split(options.batch)
 
-    def fused() -> float:
-        meter, weight = (
-            fl.Meter(fl.LinearCrossEntropy()),
-            model.get_output_embeddings().weight.detach(),
-        )
-        for batch in tqdm(batches, "fusedloss"):
-            hidden = model.base_model(batch.clamp(min=0), use_cache=False).last_hidden_state
-            # Shift the labels, not the hidden states: position t predicts token t + 1.
-            labels = torch.nn.functional.pad(batch[:, 1:], (0, 1), value=IGNORED)
-            meter.update((hidden.numpy(), weight.numpy()), labels.numpy())
-        return meter.mean
-
-    def own() -> float:
-        total = count = 0
-        for batch in tqdm(batches, "transformers"):
+    def measure(name: str) -> float:
+        start, total, count = time.perf_counter(), 0.0, 0
+        for batch in tqdm(batches, name):
             scored = (batch[:, 1:] != IGNORED).sum().item()
             total += scored * model(batch.clamp(min=0), labels=batch, use_cache=False).loss.item()
             count += scored
-        return total / count
-
-    def measure(name: str, score: Callable[[], float]) -> float:
-        start, loss = time.perf_counter(), score()
-        seconds = time.perf_counter() - start
+        loss, seconds = total / count, time.perf_counter() - start
         print(
             f"{name}: loss {loss:.6f}, perplexity {math.exp(loss):.3f}, {seconds:.1f} "
             f"s, peak memory {peak_megabytes():,.0f} MB"
@@ -77,7 +60,10 @@ def main() -> None:
 
     # A process's peak only rises, so the smaller goes first.
     print(f"{len(tokens):,} tokens")
-    difference = abs(measure("fusedloss", fused) - measure("transformers", own))
+    patch(model, "high")
+    fused = measure("patched")
+    del model.forward
+    difference = abs(fused - measure("unpatched"))
     print(f"the losses differ by {difference:.1e}")
     sys.exit(difference > 1e-4)
 

@@ -62,7 +62,7 @@ Matrix<T> Backward<T>::run(const LogitTile<T>& by_logits, Matrix<T> hidden, Leew
   const Index rows = hidden.rows, depth = layer_.depth;
   Scratch scratch(schedule_.shelf());
   Factor<T> hidden_panels = {};
-  if (grad_.weight) {
+  if (grad_.has_weight()) {
     const auto copy = [&](Range some, Range columns, T* to, Index pitch) {
       for (Index r = 0; r < some.count; ++r) {
         std::copy_n(hidden.row(some.first + r) + columns.first, columns.count, to + r * pitch);
@@ -96,6 +96,7 @@ Matrix<T> Backward<T>::run(const LogitTile<T>& by_logits, Matrix<T> hidden, Leew
                   columns_in_panels(memory, classes.count, depth, read_weights),
                   by_weight.data ? Upcoming() : layer_.weights_after(classes));
     };
+    T* const own_weight = own_scratch.take<T>(grad_.weight_result ? parts_.tile_width * depth : 0);
     parts_.each_tile(number, own, [&](Range classes) {
       const LogitTile<T> tile = some_classes(by_logits, classes);
       if (is_first_) grad_.clear(classes, depth);
@@ -103,10 +104,16 @@ Matrix<T> Backward<T>::run(const LogitTile<T>& by_logits, Matrix<T> hidden, Leew
       Matrix<T> by_weight = {};
       if (grad_.weight)
         by_weight = {grad_.weight + classes.first * depth, classes.count, depth, depth};
+      if (grad_.weight_result) {
+        by_weight = {own_weight, classes.count, depth, depth};
+        std::fill_n(own_weight, classes.count * depth, 0);
+      }
       bool is_added = false;
       if constexpr (kMaySplit)
         is_added = split && split->add(tile, by_weight, by_hidden, own.shelf());
       if (!is_added) add_exactly(tile, by_weight);
+      if (grad_.weight_result)
+        write(grid_of(*grad_.weight_result, classes, {0, depth}), own_weight, depth);
       grad_.end_block(classes, depth);
     });
   };

@@ -1,7 +1,7 @@
 // The gradient of a wide layer's weight and bias, while blocks of rows are added to it.
 #pragma once
 
-#include "kernels/loops/linear/layer.hpp"
+#include "kernels/loops/linear/sizes.hpp"
 
 namespace fusedloss {
 
@@ -14,6 +14,10 @@ struct LayerGrad {
   T* weight;
   double* weight_total;
   double* bias;
+  // In place of `weight`, where the only block of rows writes each tile as it is made.
+  const View* weight_result;
+
+  bool has_weight() const { return weight || weight_result; }
 
   void clear(Range classes, Index depth) const {
     if (weight) std::fill_n(weight + classes.first * depth, classes.count * depth, 0);
@@ -38,13 +42,15 @@ struct LayerGrad {
     add_all(bias, other.bias, classes);
   }
 
-  void store(const Job& job) const {
+  void store(const Job& job, const Schedule& schedule) const {
+    constexpr Index kRun = 256;
     const auto store_all = [&](const View& view, const auto* sum, Index length) {
       if (!sum || reinterpret_cast<const char*>(sum) == view.data) return;
-      for (Index first = 0; first < job.classes; first += 256) {
-        const Range classes = {first, std::min<Index>(256, job.classes - first)};
-        write(grid_of(view, classes, {0, length}), sum + first * length, length);
-      }
+      const auto store_run = [&](Index run, const Schedule&) {
+        const Range classes = piece(run * kRun, kRun, job.classes);
+        write(grid_of(view, classes, {0, length}), sum + classes.first * length, length);
+      };
+      schedule.each(ceil_div(job.classes, kRun), 0.2 * job.classes * length, store_run);
     };
     weight_total ? store_all(job.grads[kWeight], weight_total, job.columns)
                  : store_all(job.grads[kWeight], weight, job.columns);
@@ -56,15 +62,21 @@ struct LayerGrad {
 template <class T>
 class LayerGrads {
  public:
-  LayerGrads(const Job& job, Scratch& scratch, Index count, bool has_total)
+  LayerGrads(const Job& job, Scratch& scratch, const LinearSizes<T>& sizes)
       : weights_(job.classes * job.columns), classes_(job.classes) {
+    const Index count = sizes.ranges;
+    const bool has_total = sizes.sums_in_double;
     if (const View& view = job.grads[kWeight]; view.data) {
       const bool plain = (job.columns == 1 || view.column_stride == sizeof(T)) &&
                          view.strides[0] == job.columns * Index{sizeof(T)} &&
                          is_native<T>(view, view.data);
       const bool in_place = view.data == job.outputs[kWeight].data;  // and read until the end
       if (plain && !in_place && !has_total) result_ = reinterpret_cast<T*>(view.data);
-      first_.weight = scratch.take<T>((count - bool(result_)) * weights_);
+      if (!plain && !in_place && job.samples <= sizes.block_rows) {
+        first_.weight_result = &view;
+      } else {
+        first_.weight = scratch.take<T>((count - bool(result_)) * weights_);
+      }
       if (has_total) first_.weight_total = scratch.take<double>(count * weights_);
     }
     if (job.grads[kBias].data) first_.bias = scratch.take<double>(count * classes_);
@@ -75,7 +87,8 @@ class LayerGrads {
     return {
         .weight = result_ && i == 0 ? result_ : at(first_.weight, (i - bool(result_)) * weights_),
         .weight_total = at(first_.weight_total, i * weights_),
-        .bias = at(first_.bias, i * classes_)};
+        .bias = at(first_.bias, i * classes_),
+        .weight_result = first_.weight_result};
   }
 
  private:

@@ -265,7 +265,7 @@ Totals run_linear(const Pass& pass) {
   const Job& job = pass.job;
   const LinearSizes<T> sizes(job);
   Scratch scratch(pass.schedule.shelf());
-  const LayerGrads<T> grads(job, scratch, sizes.ranges, sizes.sums_in_double);
+  const LayerGrads<T> grads(job, scratch, sizes);
   const auto run_range = [&](Range samples, Index place, const Schedule& own) {
     return sizes.way == Lanes::kAlong
                ? RowBlocks<Loss, T, Lanes::kAlong>(pass, own, sizes, grads[place]).run(samples)
@@ -278,7 +278,7 @@ Totals run_linear(const Pass& pass) {
   const Totals totals = sizes.ranges == 1 ? run_range(chunking.samples, 0, pass.schedule)
                                           : pass.schedule.sum(chunking, run_range, [](Range) {});
   for (Index i = 1; i < sizes.ranges; ++i) grads[0].add(grads[i], job.classes, job.columns);
-  if (!faulty(totals)) grads[0].store(job);
+  if (!faulty(totals)) grads[0].store(job, pass.schedule);
   return totals;
 }
 

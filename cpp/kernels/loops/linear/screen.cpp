@@ -11,12 +11,13 @@ namespace {
 using V = Vec<float>;
 constexpr Index W = kLanes<float>;
 
-// Below these, rounding the weight or the softmax itself costs more than integers save.
-constexpr Index kLeastRows = 24, kLeastDepth = 128, kLeastClasses = 4097;
+// Below these, the softmax itself costs more than integers save.
+constexpr Index kLeastDepth = 128, kLeastClasses = 4097;
 // No estimate is taken to be further out than so many standard deviations.
 constexpr double kReach = 6;
 
 struct Level {
+  Index least_rows;  // that repay the rounding of the weight
   // A logit is doubtful if its share times its error is above this part of the tolerance.
   double doubt;
   // A doubtful logit costs as much as several estimates, so a block with more is left to float.
@@ -25,9 +26,9 @@ struct Level {
   double most_typical, most_single;
 };
 constexpr Level kWords = {
-    .doubt = 0.1, .most_doubtful = 0.1, .most_typical = 1.4, .most_single = 8};
+    .least_rows = 49, .doubt = 0.1, .most_doubtful = 0.1, .most_typical = 1.4, .most_single = 8};
 constexpr Level kBytes = {
-    .doubt = 0.15, .most_doubtful = 0.2, .most_typical = 2, .most_single = 10};
+    .least_rows = 24, .doubt = 0.15, .most_doubtful = 0.2, .most_typical = 2, .most_single = 10};
 // The errors of many classes average out in a value, but each stays in its own class's gradient.
 constexpr double kDoubtWithGradient = 0.02, kDoubtWithEntropy = 0.04;
 constexpr double kToleranceOfBytes = 1e-3;
@@ -61,8 +62,11 @@ struct Dots {
 }  // namespace
 
 bool Screen::suits(const Job& job) {
-  return precision_of(job) != Precision::kHighest && has_integer_dots() &&
-         job.samples >= kLeastRows && job.columns >= kLeastDepth && job.classes >= kLeastClasses;
+  const Precision precision = precision_of(job);
+  const Level& level = precision == Precision::kMedium ? kBytes : kWords;
+  return precision != Precision::kHighest && has_integer_dots() &&
+         job.samples >= level.least_rows && job.columns >= kLeastDepth &&
+         job.classes >= kLeastClasses;
 }
 
 Screen::Screen(const Job& job, const Schedule& schedule, const LinearSizes<float>& sizes,
@@ -99,7 +103,7 @@ bool Screen::begin(Matrix<float> hidden, const LabelledSoftmax& softmax) {
   softmax_ = softmax;
   // At "medium", no order is promised.
   softmax_.orders &= !centred_.in_bytes;
-  if (hidden.rows < kLeastRows) return false;
+  if (hidden.rows < level_of(centred_).least_rows) return false;
   // The errors of a mean vanish only if it is over many classes.
   if (softmax.averages) {
     Scratch scratch(schedule_.shelf());

@@ -97,7 +97,8 @@ struct LinearSizes {
     forward = share(width, kMostParts, forward_bytes);
     // Each part of the backward pass has a hidden gradient of its own.
     const Index fit = job.grads[kHidden].data ? 16 * kMiB / block_bytes : 64;
-    const Index backward_bytes = 384 * row_bytes + size_for(192) * kItem;
+    const Index backward_bytes =
+        (job.grads[kWeight].item_size == kItem ? 384 : 576) * row_bytes + size_for(192) * kItem;
     backward =
         share(192, std::bit_floor<std::size_t>(std::clamp<Index>(fit, 4, 64)), backward_bytes);
     const Index range_bytes = forward_bytes + backward_bytes + 4 * block_bytes + logit_bytes;
