@@ -52,6 +52,8 @@ def cases(dtype: Any) -> Iterator[tuple[Any, ...]]:
     for option, classes, dense in product([None, *OPTIONS, "class_weight"], [3, 24], [False, True]):
         loss, logits, *rest = test_accuracy.cross_entropy_cases(option, classes, dense, dtype)
         yield "" if option or dense else "cross_entropy", loss, (logits,), *rest
+    for beta, classes in product([0, 0.3, 1], [3, 19]):
+        yield "", *test_accuracy.divergence_cases(beta, classes, dtype)
     yield "", fl.GaussianMixtureNLL(), *test_accuracy.mixture_cases(dtype)
 
 

@@ -104,7 +104,8 @@ def head(name: str, rows: int, precision: str | None, grad: bool, narrow: bool =
         )
         return " and ".join(f"{(a - b).norm() / b.norm():.1e}" for a, b in pairs)
 
-    contest = Contest(entries, yardsticks, 0.1 if narrow else 2e-3, compiles=False)
+    # In bfloat16, torch's own error in a token's loss is what the tolerance must allow.
+    contest = Contest(entries, yardsticks, 0.5 if narrow else 2e-3, compiles=False)
     memory = with_memory(contest, "chunks of 256").notes
 
     def notes() -> dict[str, Any]:

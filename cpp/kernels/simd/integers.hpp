@@ -74,7 +74,7 @@ FL_INLINE Words rounded_bits(Vec<float> x, int plus = 0) {
 // exp(x) to 6% for x from -80 to 80, where it stops. It writes x / log 2 into a float's exponent.
 FL_INLINE Vec<float> rough_exp(Vec<float> x) {
   const Vec<float> bits = fma(clamp(x, -80, 80), 0x1p23 * 1.442695, 0x1p23 * 126.96);
-  return isa::Packet<float>(ei::pcast<isa::Packet<float>, isa::Packet<int> >(bits.raw[0]));
+  return isa::Packet<float>(__builtin_convertvector(bits.raw[0], SignedWords));
 }
 
 // Bit i is lane i.
