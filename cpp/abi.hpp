@@ -11,6 +11,7 @@ using Index = std::int64_t;
 
 constexpr int kMaxAxes = 32;
 constexpr int kMaxOutputs = 32;  // of a kernel; a loss has half as many, to leave room for a vector
+constexpr int kMaxTargets = 16;  // columns of data for one sample
 constexpr double kInf = std::numeric_limits<double>::infinity();
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 
@@ -42,6 +43,7 @@ struct Operand {
   bool repeats = false;  // it stands for as many outputs as the loss names
   Content content = Content::kReal;
   Support support = {};
+  int columns = 1;  // of a target; more than one lie along a last axis
 };
 
 // The length of the core axes that have one letter. Labels count along the one called K.
@@ -92,13 +94,16 @@ struct Instruction {
   std::int32_t operation, result, arguments[3];
 };
 
-// Registers hold the target, the outputs, the constants and then temporaries.
+// Registers hold the target's columns, the outputs, the constants and then temporaries.
 struct Program {
   const Instruction* instructions;
   const double* constants;
   const std::int32_t* results;  // the registers of the value and of each gradient
   int value_length;             // the value needs only this many instructions
   int length, constant_count, register_count;
+  // The first so many instructions read the target alone, and leave a 1 in that register where it
+  // is outside the support. 0 if the formula has none.
+  int check_length, check_register;
 };
 
 // The true weights are these times 2^exponent, so that sums of these stay in range.
@@ -174,6 +179,7 @@ struct Job {
   bool divides_by_weight;  // the value and the gradient are divided by the total weight,
   Scaled divisor;          // or else by this positive number
   int output_count;
+  int target_count;  // of the numbers in a sample's target, unless it is a row of classes
   Index samples;
   Index columns;                     // the length of the first output's core axis
   Index classes;                     // the dimension K

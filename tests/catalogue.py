@@ -9,10 +9,22 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import betaln
 
 import fusedloss as fl
-
-LOG_2PI = math.log(2 * math.pi)
+from tests import textbook as book
+from tests.textbook import (
+    LOG_2PI,
+    binary,
+    fixed,
+    gamma,
+    gaussian,
+    laplace,
+    log_variance,
+    negative_binomial,
+    poisson,
+    student_t,
+)
 
 
 class Entry(NamedTuple):
@@ -47,6 +59,41 @@ def amounts(rng, shape):
     return rng.gamma(2, 1, shape)
 
 
+def claims(rng, shape):
+    return amounts(rng, shape) * (rng.random(shape) < 0.6)
+
+
+def shares(rng, shape):
+    return rng.beta(2, 3, shape)
+
+
+def trials(rng, shape):
+    count = rng.integers(1, 30, shape)
+    return np.stack([rng.binomial(count, 0.4), count], -1).astype(float)
+
+
+def _censored(values, others, floor, rng):
+    """Exact, open above, open below, and closed."""
+    kind = rng.choice(4, np.shape(values), p=[0.4, 0.3, 0.15, 0.15])
+    lower, upper = np.where(kind == 2, floor, values), np.where(kind == 3, others, values)
+    return np.stack([lower, np.where(kind == 1, np.inf, upper)], -1)
+
+
+def intervals(rng, shape):
+    values = real(rng, shape)
+    return _censored(values, values + rng.uniform(0.05, 2, shape), -np.inf, rng)
+
+
+def lifetimes(rng, shape):
+    values = amounts(rng, shape)
+    return _censored(values, values * rng.uniform(1.05, 4, shape), 0, rng)
+
+
+def mild_spread(rng, shape):
+    """For a loss that grows as an exponential of its spread's exponential."""
+    return [rng.standard_normal(shape), rng.uniform(-0.7, 0.7, shape)]
+
+
 def coins(rng, shape):
     return np.asarray(rng.integers(2, size=shape), float)
 
@@ -69,51 +116,6 @@ def layer(rng, shape):
 
 def positive_spread(rng, shape):
     return [rng.standard_normal(shape), rng.uniform(0.3, 3, shape)]
-
-
-def gaussian(variance):
-    def nll(xp, y, mean, spread):
-        v = variance(xp, spread)
-        return (xp.log(v) + (mean - y) ** 2 / v + LOG_2PI) / 2
-
-    return nll
-
-
-def log_variance(xp, y, mean, s):
-    return (s + (mean - y) ** 2 * xp.exp(-s) + LOG_2PI) / 2
-
-
-def binary(xp, y, x, pos_weight=1):
-    return pos_weight * y * xp.softplus(-x) + (1 - y) * xp.softplus(x)
-
-
-def poisson(xp, y, eta):
-    return xp.exp(eta) - y * eta + xp.lgamma(y + 1)
-
-
-def gamma(xp, y, eta, log_k):
-    k, log_y = xp.exp(log_k), xp.log(y)
-    return xp.lgamma(k) - k * (log_k + log_y - eta - y * xp.exp(-eta)) + log_y
-
-
-def negative_binomial(xp, y, eta, log_n):
-    n, log_ratio = xp.exp(log_n), xp.softplus(eta - log_n)
-    log_choices = xp.lgamma(y + n) - xp.lgamma(n) - xp.lgamma(y + 1)
-    return (n + y) * log_ratio - y * (eta - log_n) - log_choices
-
-
-def laplace(xp, y, location, log_b):
-    return abs(location - y) * xp.exp(-log_b) + log_b + math.log(2)
-
-
-def student_t(xp, y, location, log_scale, log_v):
-    v, z = xp.exp(log_v), (location - y) * xp.exp(-log_scale)
-    constant = xp.lgamma(v / 2) - xp.lgamma((v + 1) / 2) + (log_v + math.log(math.pi)) / 2
-    return constant + log_scale + (v + 1) / 2 * xp.log1p(z * z / v)
-
-
-def fixed(nll, value):
-    return lambda xp, *arguments: nll(xp, *arguments, xp.log(xp.scalar(value)))
 
 
 def spread(name, variance, outputs=None, **options):
@@ -166,6 +168,26 @@ def skew_logistic_textbook(xp, y, location, log_scale):
     return log_scale + z + 3 * xp.softplus(-z) - math.log(2)
 
 
+def binomial(successes, trials, logit):
+    log_choices = -np.log1p(trials) - betaln(successes + 1, trials - successes + 1)
+    return trials * np.logaddexp(0, logit) - successes * logit - log_choices
+
+
+BINOMIAL = Entry(
+    "formula_two_columns",
+    fl.from_formula(
+        binomial,
+        targets=2,
+        mean=lambda logit: 1 / (1 + np.exp(-logit)),
+        mode=lambda logit: logit > 0,
+        start=lambda mean, median, std: 0,
+        support=lambda successes, trials: (successes >= 0) & (successes <= trials),
+    ),
+    trials,
+    book.binomial,
+    timed=False,
+)
+
 # Each is a normalised likelihood, with its true mean and mode.
 FORMULAS = [
     Entry(
@@ -197,6 +219,95 @@ FORMULAS = [
         skew_logistic_textbook,
         timed=False,
     ),
+]
+
+HETEROSCEDASTIC = fl.HeteroscedasticNLL()
+FLOORED = fl.HeteroscedasticNLL(spread="softplus_std", min_variance=0.25)
+
+
+def halved(loss):
+    return book.with_scale(loss, lambda xp, s: s / 2)
+
+
+def floored(loss):
+    return book.with_scale(loss, lambda xp, s: xp.log(xp.softplus(s) ** 2 + 0.25) / 2)
+
+
+WRAPPERS = [
+    Entry(
+        "zero_inflated_poisson",
+        fl.ZeroInflated(fl.PoissonNLL()),
+        counts,
+        book.zero_inflated(poisson),
+    ),
+    Entry(
+        "zero_inflated_negative_binomial",
+        fl.ZeroInflated(fl.NegativeBinomialNLL()),
+        counts,
+        book.zero_inflated(negative_binomial),
+    ),
+    Entry(
+        "censored_gaussian",
+        fl.Censored(fl.GaussianNLL(variance=2.25)),
+        intervals,
+        fixed(book.censored_gaussian, 1.5),
+    ),
+    Entry(
+        "censored_heteroscedastic",
+        fl.Censored(HETEROSCEDASTIC),
+        intervals,
+        halved(book.censored_gaussian),
+    ),
+    Entry("censored_laplace", fl.Censored(fl.LaplaceNLL()), intervals, book.censored_laplace),
+    Entry(
+        "censored_log_normal",
+        fl.Censored(fl.LogNormalNLL()),
+        lifetimes,
+        book.censored_log_normal,
+        mild_spread,
+    ),
+    Entry(
+        "censored_weibull",
+        fl.Censored(fl.WeibullNLL()),
+        lifetimes,
+        book.censored_weibull,
+        mild_spread,
+    ),
+    Entry(
+        "crps_gaussian",
+        fl.CRPS(fl.GaussianNLL(variance=2.25)),
+        real,
+        fixed(book.crps_gaussian, 1.5),
+    ),
+    Entry("crps_heteroscedastic", fl.CRPS(HETEROSCEDASTIC), real, halved(book.crps_gaussian)),
+    Entry("crps_floored", fl.CRPS(FLOORED), real, floored(book.crps_gaussian)),
+    Entry("crps_laplace", fl.CRPS(fl.LaplaceNLL()), real, book.crps_laplace),
+    Entry(
+        "crps_log_normal", fl.CRPS(fl.LogNormalNLL()), amounts, book.crps_log_normal, mild_spread
+    ),
+]
+
+# The benchmark reports these apart from the others.
+SPECIALISED = [
+    Entry("quantile", fl.Quantile(level=0.75), real, book.quantile(0.75)),
+    Entry("huber", fl.Huber(delta=0.75), real, book.huber(0.75)),
+    Entry("tweedie", fl.TweedieDeviance(), claims, book.tweedie(1.5)),
+    Entry("tweedie_power", fl.TweedieDeviance(power=1.2), claims, book.tweedie(1.2)),
+    Entry("focal", fl.BinaryCrossEntropy(focal_gamma=2), coins, book.focal(2)),
+    Entry(
+        "focal_soft",
+        fl.BinaryCrossEntropy(focal_gamma=0.5, pos_weight=3),
+        lambda rng, shape: rng.random(shape),
+        book.focal(0.5, 3),
+    ),
+    Entry("beta_shares", fl.BetaNLL(), shares, book.beta),
+    Entry("beta_shares_fixed", fl.BetaNLL(concentration=6), shares, fixed(book.beta, 6)),
+    Entry("log_normal", fl.LogNormalNLL(), amounts, book.log_normal),
+    Entry("weibull", fl.WeibullNLL(), amounts, book.weibull, mild_spread),
+    Entry("weibull_fixed", fl.WeibullNLL(shape=2), amounts, fixed(book.weibull, 2)),
+    Entry("von_mises", fl.VonMisesNLL(), real, book.von_mises),
+    Entry("von_mises_fixed", fl.VonMisesNLL(concentration=3), real, fixed(book.von_mises, 3)),
+    *WRAPPERS,
 ]
 
 ELEMENTWISE = [
@@ -236,7 +347,9 @@ ELEMENTWISE = [
     Entry("laplace_fixed", fl.LaplaceNLL(scale=0.7), real, fixed(laplace, 0.7)),
     Entry("student_t", fl.StudentTNLL(), real, student_t),
     Entry("student_t_fixed", fl.StudentTNLL(df=4), real, fixed(student_t, 4)),
+    *SPECIALISED,
     *FORMULAS,
+    BINOMIAL,
 ]
 
 OPTIONS = {"label_smoothing": 0.1, "temperature": 1.7, "softcap": 4.0, "z_loss": 0.01}
@@ -259,6 +372,13 @@ ROWWISE = [
         fl.CrossEntropy(class_weight=[1, 2, 0.5, 3]),
         lambda rng, shape: rng.random((*shape, 4)),
         outputs=rows(4),
+    ),
+    Entry("focal_classes", fl.CrossEntropy(focal_gamma=2), labels(19), outputs=rows(19)),
+    Entry(
+        "focal_options",
+        fl.CrossEntropy(focal_gamma=0.7, class_weight=[1, 2, 0.5, 0, 3], **OPTIONS),
+        labels(5),
+        outputs=rows(5),
     ),
     *DIVERGENCES,
     Entry(

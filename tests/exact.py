@@ -13,14 +13,42 @@ import numpy as np
 mp = mpmath.mp.clone()
 mp.dps = 150
 STEP, NUDGE = mp.mpf(10) ** -45, mp.mpf(10) ** -25
+
+
+def _log_ndtr(x):
+    if abs(x) < 1e6:
+        return mp.log1p(-mp.ncdf(-x)) if x > 0 else mp.log(mp.ncdf(x))
+    series = mp.fsum((-1) ** k * mp.fac2(2 * k - 1) / x ** (2 * k) for k in range(16))
+    return 0 if x > 0 else mp.log(series / -x) - x * x / 2 - mp.log(2 * mp.pi) / 2
+
+
+def _expm1(x):
+    return mp.expm1(max(x, -1e4))  # mpmath would write out all of a huge exponent
+
+
 MP = SimpleNamespace(
-    exp=mp.exp,
-    log=mp.log,
-    log1p=mp.log1p,
+    **{
+        name: getattr(mp, name) for name in ("exp", "log", "log1p", "cos", "erf", "erfc", "sigmoid")
+    },
+    expm1=_expm1,
     lgamma=mp.loggamma,
-    scalar=mp.mpf,
+    log_ndtr=_log_ndtr,
+    i0e=lambda x: mp.besseli(0, x) * mp.exp(-abs(x)),
     softplus=lambda x: mp.log1p(mp.exp(x)),
+    logaddexp=lambda a, b: mp.log(mp.exp(a) + mp.exp(b)),
+    where=lambda condition, a, b: a if condition else b,
+    logical_not=lambda x: not x,
+    columns=tuple,
+    scalar=mp.mpf,
+    number=mp.mpf,
+    root_2=mp.sqrt(2),
+    root_pi=mp.sqrt(mp.pi),
 )
+
+
+def exact_target(y):
+    """One sample's."""
+    return numbers(y) if np.ndim(y) else mp.mpf(float(y))
 
 
 def numbers(array):
@@ -52,16 +80,19 @@ def differentiated(value, sizes):
 
 def elementwise(entry, y, outputs):
     """The value and gradients of one sample, and their scales."""
-    y, x = mp.mpf(float(y)), numbers(outputs)
-    plain_spread = getattr(entry.loss, "spread", "") in ("variance", "std")
-    nudges = [
-        abs(x[p] - y)
-        if name in ("prediction", "mean", "location")
-        else abs(x[p])
-        if plain_spread
-        else 1
-        for p, name in enumerate(entry.loss.output_names)
-    ]
+    y, x, loss = exact_target(y), numbers(outputs), entry.loss
+    bounds = [bound for bound in np.ravel(y) if mp.isfinite(bound)]
+
+    def nudge(name, output):
+        if name in ("prediction", "mean", "location", "quantile"):
+            return max(abs(output - bound) for bound in bounds)
+        if getattr(loss, "spread", "") in ("variance", "std"):
+            return abs(output)
+        if getattr(loss, "focal_gamma", 0):
+            return 1 + abs(output)
+        return 1 + abs(output) + abs(mp.log(y or 1)) if hasattr(loss, "power") else 1
+
+    nudges = [*map(nudge, loss.output_names, x)]
     return with_scales(differentiated(lambda x: entry.textbook(MP, y, *x), nudges), x, nudges)
 
 
@@ -81,11 +112,18 @@ def cross_entropy(loss, logits, q):
 
     def function(z):
         log_sum = mp.log(mp.fsum(mp.exp(v) for v in z))
-        value = mp.fdot(t, [log_sum - v for v in z]) + z_loss * log_sum**2
-        mass = mp.fsum(t) + 2 * z_loss * log_sum
+        value, aim = mp.fdot(t, [log_sum - v for v in z]), t
+        if gamma := loss.focal_gamma:
+            hit = mp.exp(mp.fdot(q, z) - log_sum)
+            factor = (1 - hit) ** gamma
+            value *= factor
+            aim = [
+                factor * w + p * value * gamma * hit / (1 - hit) for w, p in zip(t, q, strict=True)
+            ]
+        mass = mp.fsum(aim) + 2 * z_loss * log_sum
         return [
-            value,
-            *((mp.exp(v - log_sum) * mass - w) * s for v, w, s in zip(z, t, slopes, strict=True)),
+            value + z_loss * log_sum**2,
+            *((mp.exp(v - log_sum) * mass - w) * s for v, w, s in zip(z, aim, slopes, strict=True)),
         ]
 
     # A capped logit is rounded itself, not only its gap.

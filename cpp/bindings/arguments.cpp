@@ -79,6 +79,12 @@ void Arguments::take_target(py::handle given) {
   target = kernel.has_target_layer()
                ? take_input(given, target_name(), sparse_target, sparse_target_parts_)
                : as_array(given, target_name(), autograd);
+  if (kernel.target_count == 1) return;
+  columns_axis = Axes(target).significant() - 1;
+  if (columns_axis >= 0 && target.extent(columns_axis) == kernel.target_count) return;
+  throw py::value_error("target has shape " + target.shape_text() + ", but " + kernel.title +
+                        " needs " + std::to_string(kernel.target_count) +
+                        " numbers for each sample, along the target's last axis");
 }
 
 // That of a layer, which may be sparse.
@@ -117,7 +123,7 @@ void Arguments::find_core_axis() {
 
 // A sample is a row of the first output, if that has rows, and otherwise an element of the target.
 void Arguments::find_samples() {
-  if (target && !*operand(0).core) return samples.assign(target, -1);
+  if (target && !*operand(0).core) return samples.assign(target, columns_axis);
   samples.assign(outputs[0], core_axis);
   if (*operand(0).core || !samples.scalar()) return;
   for (int p = 1; p < outputs.size(); ++p) samples.grow_to(Axes(outputs[p]));
@@ -126,13 +132,14 @@ void Arguments::find_samples() {
 void Arguments::check_number_output(int member) const {
   const Axes axes(outputs[member], core_axis);
   if (axes.matches(samples) || axes.scalar() || (member > 0 && axes.broadcasts_to(samples))) return;
-  const std::string owner = target ? "the target" : "the samples";
+  const bool is_like_target = target && columns_axis < 0;
+  const std::string owner = is_like_target ? "the target" : "the samples";
   const std::string rule = packed ? "Without its last axis it must have the shape of " + owner
                            : member == 0 ? "It must have the shape of " + owner + " or be a scalar"
                                          : "It must be a scalar, or have the axes of " + owner +
                                                ", each of the same length or of length 1";
   throw py::value_error(has_shape(member) + ", but " +
-                        (target ? "target has shape " : "the samples have shape ") +
+                        (is_like_target ? "target has shape " : "the samples have shape ") +
                         samples.text() + ". " + rule);
 }
 
@@ -231,7 +238,8 @@ void Arguments::check_target_layer() {
 
 bool Arguments::target_fits(const Operand& wanted) const {
   if (wanted.content == Content::kProbabilities && !target.dtype.floating()) return false;
-  return *wanted.core ? Axes(target).matches(Axes(outputs[0])) : Axes(target).matches(samples);
+  return *wanted.core ? Axes(target).matches(Axes(outputs[0]))
+                      : Axes(target, columns_axis).matches(samples);
 }
 
 void Arguments::choose_form() {
@@ -245,7 +253,9 @@ void Arguments::choose_form() {
     choices += choices.empty() ? "shape " : ", or shape ";
     choices += *wanted.core ? outputs[0].shape_text() : samples.text();
     if (wanted.content == Content::kProbabilities) choices += " and a floating-point dtype";
-    if (kernel.forms.size() > 1) choices += std::string(" for ") + wanted.name;
+    if (columns_axis >= 0) choices += " before its last axis";
+    if (dimension('K') && wanted.content != Content::kReal)
+      choices += std::string(" for ") + wanted.name;
   }
   throw py::value_error("target has shape " + target.shape_text() + ", but " + has_shape(0) +
                         ". The target must have " + choices);

@@ -27,7 +27,11 @@ class Arguments {
     return {"outputs", is_tuple ? member : -1};
   }
   Name target_name() const { return {"target", kernel.has_target_layer() ? kHidden : -1}; }
-  int target_core_axis() const { return *form->target->core ? core_axis : -1; }
+  int target_core_axis() const { return *form->target->core ? core_axis : columns_axis; }
+  // The target's axis of classes, whose elements a fault's position counts too, or -1.
+  int counted_axis() const {
+    return target && *form->target->core && !kernel.has_target_layer() ? core_axis : -1;
+  }
   int core_axis_of(int member) const { return packed || *operand(member).core ? core_axis : -1; }
   Index dimension(char letter) const;
   // NumPy's promotion of the outputs and a floating-point regression target, from float32 up.
@@ -39,8 +43,9 @@ class Arguments {
   const Autograd autograd;
   const Form* form;
   bool is_tuple = false;
-  bool packed = false;  // the outputs lie along the core axis of one array
-  int core_axis = -1;   // of the outputs that are not shared, if they have one
+  bool packed = false;    // the outputs lie along the core axis of one array
+  int core_axis = -1;     // of the outputs that are not shared, if they have one
+  int columns_axis = -1;  // of a target with several numbers for each sample
   Members outputs;
   Array target, weight;
   Axes samples;

@@ -253,6 +253,7 @@ void Call::describe_job() {
       arguments_.promotes_to_double() || (keeps_values_ && job_.want == Want::kWeight);
   job_.in_double = wide || arguments_.kernel.in_double || has_number_beyond_float();
   job_.packed = arguments_.packed;
+  job_.target_count = arguments_.kernel.target_count;
   const bool has_target_layer = arguments_.kernel.has_target_layer();
   job_.output_count = has_target_layer ? kTargetBias + 1 : arguments_.kernel.output_names.size();
   job_.outputs[kOffset].data = job_.grads[kOffset].data = nullptr;  // which classes never have
@@ -277,7 +278,7 @@ void Call::describe_job() {
   describe_members(job_.outputs, arguments_.outputs);
   describe_members(job_.grads, grads_);
   describe_members(job_.curvatures, curvatures_);
-  layout_.number(job_.position, has_target_layer ? -1 : target_axis, job_.columns);
+  layout_.number(job_.position, arguments_.counted_axis(), job_.columns);
   const Axes first(arguments_.outputs[0], arguments_.core_axis);
   layout_.arrange(leader(first), job_);
 }

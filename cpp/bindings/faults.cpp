@@ -37,6 +37,18 @@ std::string element_text(Name name, const Array& array, const Index* position, d
          number_text(array, element, value);
 }
 
+// "target[i, j] is [a, b]", for a target with several numbers for each sample.
+std::string row_text(const Array& target, int columns_axis, const Index* position) {
+  py::object row = target.object.object();
+  std::string index;
+  for (int axis = 0; axis < columns_axis; ++axis) {
+    row = row[py::int_(position[axis])];
+    index += (axis ? ", " : "[") + std::to_string(position[axis]);
+  }
+  return "target" + index + (index.empty() ? " is " : "] is ") +
+         text_of(row.attr("ravel")().attr("tolist")());
+}
+
 std::string rule_text(const Arguments& arguments, const Operand& operand) {
   constexpr std::string_view kLast = "{last}";
   std::string rule = operand.support.rule;
@@ -50,7 +62,7 @@ std::string rule_text(const Arguments& arguments, const Operand& operand) {
 
 void raise_fault(const Arguments& arguments, const Fault& fault) {
   // A position counts the samples, and also the columns of a target that has rows.
-  const int core_axis = arguments.kernel.has_target_layer() ? -1 : arguments.target_core_axis();
+  const int core_axis = arguments.counted_axis();
   const Axes counted = core_axis >= 0 ? Axes(arguments.outputs[0]) : arguments.samples;
   Index position[kMaxAxes + 1] = {};
   Index rest = fault.position;
@@ -68,8 +80,10 @@ void raise_fault(const Arguments& arguments, const Fault& fault) {
                 arguments.weight);
   }
   if (fault.argument == Argument::kTarget) {
-    throw error("target must " + rule_text(arguments, *arguments.form->target), {"target"},
-                arguments.target);
+    const std::string rule = "target must " + rule_text(arguments, *arguments.form->target);
+    if (arguments.columns_axis < 0) throw error(rule, {"target"}, arguments.target);
+    throw py::value_error(rule + ", but " +
+                          row_text(arguments.target, arguments.columns_axis, position));
   }
   if (arguments.kernel.layer_outputs) {
     std::vector<std::string> index;

@@ -115,6 +115,7 @@ Kernel::Kernel(const std::string& name, std::string title, std::vector<std::stri
     shares_outputs |= output->shared;
     takes_one_array &= !*output->core || usual_form().outputs.size() == 1;
   }
+  if (const Operand* target = usual_form().target) target_count = target->columns;
   take_options(options);
   settings.precision = precision_named(precision);
 }
@@ -200,19 +201,23 @@ void Kernel::take_class_weights(py::handle weights) {
 
 void Kernel::take_program(py::handle program) {
   std::vector<std::array<std::int32_t, 5>> steps;
-  int value_length, registers;
-  std::tie(steps, constants_, results_, value_length, registers) =
-      program
-          .cast<std::tuple<decltype(steps), decltype(constants_), decltype(results_), int, int>>();
+  int value_length, registers, check_length, check_register;
+  std::tie(steps, constants_, results_, value_length, registers, target_count, check_length,
+           check_register) =
+      program.cast<std::tuple<decltype(steps), decltype(constants_), decltype(results_), int, int,
+                              int, int, int>>();
 
   const int outputs = layer_outputs ? layer_outputs : output_names.size();
-  const int first_temporary = 1 + outputs + constants_.size();
+  const int first_temporary = target_count + outputs + constants_.size();
   const int operation_count = operations().size();
   const auto is_register = [&](int r) { return r >= 0 && r < registers; };
   const auto is_temporary = [&](int r) { return r >= first_temporary && r < registers; };
   bool valid = value_length >= 0 && value_length <= std::ssize(steps) &&
                (results_.size() == 1 || std::ssize(results_) == 1 + outputs) &&
                std::ranges::all_of(results_, is_temporary);
+  valid &= target_count >= 1 && target_count <= kMaxTargets && check_length >= 0 &&
+           check_length < std::max(value_length, 1) &&
+           (check_length == 0 || is_temporary(check_register));
   for (const auto& [operation, result, a, b, c] : steps) {
     valid &= operation >= 0 && operation < operation_count && is_temporary(result) &&
              is_register(a) && is_register(b) && is_register(c);
@@ -227,7 +232,9 @@ void Kernel::take_program(py::handle program) {
                       .value_length = value_length,
                       .length = int(steps.size()),
                       .constant_count = int(constants_.size()),
-                      .register_count = registers};
+                      .register_count = registers,
+                      .check_length = check_length,
+                      .check_register = check_register};
 }
 
 }  // namespace fusedloss

@@ -59,6 +59,7 @@ class Kernel {
   bool in_double;     // whatever the arrays' types
   int layer_outputs;  // those of the loss that a linear layer feeds; 0 if there is no layer
   int axis = -1;
+  int target_count = 1;   // of the numbers in a sample's target, unless it is a row of classes
   Index class_count = 0;  // that its weights are for; 0 if it has none
   Settings settings = {};
 

@@ -121,6 +121,7 @@ PYBIND11_MODULE(_fusedloss, module) {
   prepare_calls();
   prepare_arguments();
   module.attr("MAX_OUTPUTS") = kMaxOutputs / 2;
+  module.attr("MAX_TARGETS") = kMaxTargets;
   py::class_<Kernel> kernel(module, "Kernel");
   kernel
       .def(py::init<const std::string&, std::string, std::vector<std::string>, py::dict, bool, int,
@@ -128,6 +129,7 @@ PYBIND11_MODULE(_fusedloss, module) {
            "name"_a, "title"_a, "output_names"_a, "options"_a, "in_double"_a = false,
            "layer_outputs"_a = 0, "along_vector"_a = false, "precision"_a = py::none())
       .def_readonly("takes_one_array", &Kernel::takes_one_array)
+      .def_readonly("target_count", &Kernel::target_count)
       .def_property_readonly("class_target", class_target)
       .def_property_readonly("support", support)
       .def_property_readonly("listed_statistics", list_statistics)

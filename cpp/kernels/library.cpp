@@ -1,15 +1,23 @@
 // The list of kernels. A Python class names the one that it runs.
 #include "kernels/formula/formula.hpp"
 #include "kernels/loops/elementwise/elementwise.hpp"
+#include "kernels/losses/beta.hpp"
 #include "kernels/losses/binary.hpp"
 #include "kernels/losses/gamma.hpp"
 #include "kernels/losses/heteroscedastic.hpp"
+#include "kernels/losses/huber.hpp"
 #include "kernels/losses/laplace.hpp"
+#include "kernels/losses/location_scale/likelihood.hpp"
+#include "kernels/losses/location_scale/ranked_score.hpp"
 #include "kernels/losses/negative_binomial.hpp"
 #include "kernels/losses/poisson.hpp"
+#include "kernels/losses/quantile.hpp"
 #include "kernels/losses/row_kernels.hpp"
 #include "kernels/losses/squared_error.hpp"
 #include "kernels/losses/student_t.hpp"
+#include "kernels/losses/tweedie.hpp"
+#include "kernels/losses/von_mises.hpp"
+#include "kernels/losses/zero_inflated.hpp"
 
 namespace fusedloss {
 namespace {
@@ -20,10 +28,21 @@ struct Gaussian {
   using Loss = Heteroscedastic<T, Spread>;
 };
 
-template <template <class> class Free>
-struct WithFixed {
+template <template <class> class Counts>
+struct Inflated {
   template <class T>
-  using Loss = Fixed<Free<T>>;
+  using Loss = ZeroInflated<T, Counts<T>>;
+};
+
+// The kernels of a score of a location and a scale.
+template <class Score>
+struct Scored {
+  template <class T>
+  using Loss = LogScaled<T, Score>;
+  template <class T>
+  using WithAnySpread = AnySpread<T, Score>;
+  template <class T>
+  using WithFixed = Fixed<Loss<T>>;
 };
 
 const KernelEntry kKernels[] = {
@@ -37,6 +56,7 @@ const KernelEntry kKernels[] = {
     elementwise<Gaussian<ClampedSpread>::Loss>("gaussian_clamped"),
     elementwise<Binary>("binary"),
     elementwise<WithFixed<Binary>::Loss>("binary_fixed"),
+    elementwise<FocalBinary>("binary_focal"),
     elementwise<Poisson>("poisson"),
     elementwise<Gamma>("gamma"),
     elementwise<WithFixed<Gamma>::Loss>("gamma_fixed"),
@@ -46,10 +66,40 @@ const KernelEntry kKernels[] = {
     elementwise<WithFixed<Laplace>::Loss>("laplace_fixed"),
     elementwise<StudentT>("student_t"),
     elementwise<WithFixed<StudentT>::Loss>("student_t_fixed"),
+    elementwise<Quantile>("quantile"),
+    elementwise<Huber>("huber"),
+    elementwise<Tweedie>("tweedie"),
+    elementwise<Beta>("beta"),
+    elementwise<WithFixed<Beta>::Loss>("beta_fixed"),
+    elementwise<VonMises>("von_mises"),
+    elementwise<WithFixed<VonMises>::Loss>("von_mises_fixed"),
+    elementwise<Inflated<Poisson>::Loss>("zero_inflated_poisson"),
+    elementwise<Inflated<NegativeBinomial>::Loss>("zero_inflated_negative_binomial"),
+    elementwise<Inflated<WithFixed<NegativeBinomial>::Loss>::Loss>(
+        "zero_inflated_negative_binomial_fixed"),
+    elementwise<Scored<Likelihood<LogNormalFamily>>::Loss>("log_normal"),
+    elementwise<Scored<Likelihood<LogNormalFamily>>::WithFixed>("log_normal_fixed"),
+    elementwise<Scored<Likelihood<WeibullFamily>>::Loss>("weibull"),
+    elementwise<Scored<Likelihood<WeibullFamily>>::WithFixed>("weibull_fixed"),
+    elementwise<Scored<Censored<GaussianFamily>>::WithAnySpread>("censored_gaussian"),
+    elementwise<Scored<Censored<GaussianFamily>>::WithFixed>("censored_gaussian_fixed"),
+    elementwise<Scored<Censored<LaplaceFamily>>::Loss>("censored_laplace"),
+    elementwise<Scored<Censored<LaplaceFamily>>::WithFixed>("censored_laplace_fixed"),
+    elementwise<Scored<Censored<LogNormalFamily>>::Loss>("censored_log_normal"),
+    elementwise<Scored<Censored<LogNormalFamily>>::WithFixed>("censored_log_normal_fixed"),
+    elementwise<Scored<Censored<WeibullFamily>>::Loss>("censored_weibull"),
+    elementwise<Scored<Censored<WeibullFamily>>::WithFixed>("censored_weibull_fixed"),
+    elementwise<Scored<RankedScore<GaussianFamily>>::WithAnySpread>("crps_gaussian"),
+    elementwise<Scored<RankedScore<GaussianFamily>>::WithFixed>("crps_gaussian_fixed"),
+    elementwise<Scored<RankedScore<LaplaceFamily>>::Loss>("crps_laplace"),
+    elementwise<Scored<RankedScore<LaplaceFamily>>::WithFixed>("crps_laplace_fixed"),
+    elementwise<Scored<RankedScore<LogNormalFamily>>::Loss>("crps_log_normal"),
+    elementwise<Scored<RankedScore<LogNormalFamily>>::WithFixed>("crps_log_normal_fixed"),
     formula_kernel(),
     gaussian_mixture_kernel(),
     cross_entropy_of_probabilities_kernel(),
     cross_entropy_of_labels_kernel(),
+    focal_cross_entropy_kernel(),
     class_statistics_kernel(),
     divergence_kernel(),
     softmax_kernel(),

@@ -11,8 +11,11 @@ A loss is an object: call it for the value, or ask it for the gradient too.
 Losses
     classes           CrossEntropy, LinearCrossEntropy, BinaryCrossEntropy, KLDivergence
     real numbers      MSE, GaussianNLL, HeteroscedasticNLL, LaplaceNLL, StudentTNLL,
-                      GaussianMixtureNLL
-    counts, amounts   PoissonNLL, NegativeBinomialNLL, GammaNLL
+                      GaussianMixtureNLL, Quantile, Huber
+    counts            PoissonNLL, NegativeBinomialNLL, ZeroInflated
+    amounts           GammaNLL, LogNormalNLL, WeibullNLL, TweedieDeviance
+    shares, angles    BetaNLL, VonMisesNLL
+    of another loss   Censored, CRPS
     your own          from_formula
     after a layer     Linear
 
@@ -46,7 +49,9 @@ from fusedloss._core.softmax import logsumexp as logsumexp
 from fusedloss._core.softmax import softmax as softmax
 from fusedloss.formula.loss import FormulaLoss as FormulaLoss
 from fusedloss.formula.loss import from_formula as from_formula
+from fusedloss.losses.beta import BetaNLL as BetaNLL
 from fusedloss.losses.binary import BinaryCrossEntropy as BinaryCrossEntropy
+from fusedloss.losses.censored import Censored as Censored
 from fusedloss.losses.cross_entropy import CrossEntropy as CrossEntropy
 from fusedloss.losses.divergence import KLDivergence as KLDivergence
 from fusedloss.losses.gamma import GammaNLL as GammaNLL
@@ -54,12 +59,20 @@ from fusedloss.losses.gaussian import MSE as MSE
 from fusedloss.losses.gaussian import GaussianNLL as GaussianNLL
 from fusedloss.losses.gaussian_mixture import GaussianMixtureNLL as GaussianMixtureNLL
 from fusedloss.losses.heteroscedastic import HeteroscedasticNLL as HeteroscedasticNLL
+from fusedloss.losses.huber import Huber as Huber
 from fusedloss.losses.laplace import LaplaceNLL as LaplaceNLL
 from fusedloss.losses.linear import Linear as Linear
 from fusedloss.losses.linear import LinearCrossEntropy as LinearCrossEntropy
+from fusedloss.losses.log_normal import LogNormalNLL as LogNormalNLL
 from fusedloss.losses.negative_binomial import NegativeBinomialNLL as NegativeBinomialNLL
 from fusedloss.losses.poisson import PoissonNLL as PoissonNLL
+from fusedloss.losses.quantile import Quantile as Quantile
+from fusedloss.losses.ranked_score import CRPS as CRPS
 from fusedloss.losses.student_t import StudentTNLL as StudentTNLL
+from fusedloss.losses.tweedie import TweedieDeviance as TweedieDeviance
+from fusedloss.losses.von_mises import VonMisesNLL as VonMisesNLL
+from fusedloss.losses.weibull import WeibullNLL as WeibullNLL
+from fusedloss.losses.zero_inflated import ZeroInflated as ZeroInflated
 
 __version__ = _VERSION
 

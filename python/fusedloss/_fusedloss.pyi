@@ -4,6 +4,7 @@ from typing import Any, TypeAlias
 from numpy.typing import NDArray
 
 MAX_OUTPUTS: int
+MAX_TARGETS: int
 
 # The fields of `Placement` in _core/plan.py.
 _Placement: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...] | None, str]
@@ -26,6 +27,8 @@ class Kernel:
     ) -> None: ...
     @property
     def takes_one_array(self) -> bool: ...
+    @property
+    def target_count(self) -> int: ...
     @property
     def class_target(self) -> bool: ...
     @property

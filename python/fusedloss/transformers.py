@@ -7,10 +7,11 @@ such as adding a router's loss, stays. Nothing here names a family of models.
 
 from __future__ import annotations
 
-import copy
+import functools
 import inspect
 import math
 from collections.abc import Callable
+from types import CodeType
 from typing import Any, TypeVar
 
 import torch
@@ -31,6 +32,9 @@ Model = TypeVar("Model", bound=Module)
 _IGNORED = -100
 # Logits that no cap changes, and that any cap reaches.
 _TINY, _HUGE = 2.0**-30, 2.0**40
+# What the head gives in each call. The numbers show a scale or a cap that has changed since the
+# model was patched, and the NaN shows any other term of the loss that reads the logits.
+_TRACERS = [2.0**-10, 200.0, math.nan]
 
 
 def patch(model: Model, precision: str | None = None) -> Model:
@@ -90,7 +94,7 @@ def patch(model: Model, precision: str | None = None) -> Model:
 
 
 class PatchedForward(PicklesByPublicName):
-    """A model's `forward`. As an object it is copied and pickled along with the model."""
+    """A model's `forward`. It acts as a bound method, but is pickled along with the model."""
 
     _public_module = "fusedloss.transformers"
 
@@ -103,35 +107,66 @@ class PatchedForward(PicklesByPublicName):
         own: Callable[..., Any] = type(self.model).forward.__get__(self.model)
         return own
 
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """Not bound to this model. accelerate wraps it, and a copy must then run itself."""
+        head_name, criterion = self.head_name, self.criterion
+
+        @functools.wraps(type(self.model).forward)
+        def forward(model: Any, *arguments: Any, **keywords: Any) -> Any:
+            return PatchedForward(model, head_name, criterion)(*arguments, **keywords)
+
+        return forward
+
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` names its program after this."""
+        return self.__wrapped__.__code__
+
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         labels = keywords.get("labels")
         if labels is None and len(arguments) > 1:
             bound = inspect.signature(self.__wrapped__).bind(*arguments, **keywords)
             labels = bound.arguments.get("labels")
         # The model may have changed since it was patched: moved to a GPU, say.
-        if labels is None or _obstacle(self.model, self.head_name):
-            return self.__wrapped__(*arguments, **keywords)
-        return self.fused(*arguments, **keywords)
+        can_fuse = labels is not None and not _obstacle(self.model, self.head_name)
+        output = self.fused(*arguments, **keywords) if can_fuse else None
+        return self.__wrapped__(*arguments, **keywords) if output is None else output
 
     def fused(self, *arguments: Any, **keywords: Any) -> Any:
+        """The model's output, or None if the tracers show that its loss is not the fused one."""
         head, seen = self.model.get_submodule(self.head_name), {}
+        tracers = torch.tensor(_TRACERS, dtype=torch.float32, device="cpu")
 
         def skip_head(hidden: Tensor) -> Tensor:
             seen["hidden"] = hidden
-            return hidden.new_empty((*hidden.shape[:-1], 0))
+            return tracers.repeat(*hidden.shape[:-1], 1)
 
         def loss_function(logits: Tensor, labels: Tensor, *others: Any, **named: Any) -> Tensor:
             seen["logits"] = logits
             target, normalizer = _target_and_normalizer(labels, *others, **named)
             layer = seen["hidden"].flatten(0, -2), head.weight, head.bias
             value: Tensor = self.criterion(layer, target.flatten(), normalizer=normalizer)
+            seen["was_nan"] = value.isnan()
             return value
 
         stand_in = _stand_in(self.model, self.head_name, skip_head, loss_function)
         output = type(self.model).forward(stand_in, *arguments, **keywords)
+        if not torch.compiler.is_compiling():  # a graph cannot branch on them
+            options, logits = self.criterion.loss.spec.options, seen["logits"]
+            expected = _softened(tracers, options["temperature"], options["softcap"])
+            rounding = max(4 * torch.finfo(logits.dtype).eps, 1e-5)
+            is_as_probed = torch.allclose(logits.float(), expected, rounding, 0, equal_nan=True)
+            if not is_as_probed or (output[0].isnan().any() and not seen["was_nan"]):
+                return None
         if isinstance(output, ModelOutput):
             return type(output)(**{name: x for name, x in output.items() if name != "logits"})
         return tuple(None if x is seen["logits"] else x for x in output)
+
+
+def _softened(logits: Tensor, temperature: Any, softcap: Any) -> Tensor:
+    cooled: Tensor = logits / temperature
+    return softcap * torch.tanh(cooled / softcap) if softcap else cooled
 
 
 def _target_and_normalizer(
@@ -148,13 +183,20 @@ def _target_and_normalizer(
     return torch.where(shift_labels == ignore_index, _IGNORED, shift_labels), num_items_in_batch
 
 
+def _shallow_copy(module: Module) -> Any:
+    """As `copy.copy` makes one, but in a way that `torch.compile` can follow."""
+    twin = object.__new__(type(module))
+    twin.__dict__.update(module.__dict__)
+    return twin
+
+
 def _stand_in(
     model: Any, head_name: str, head: Callable[..., Tensor], loss_function: Callable[..., Tensor]
 ) -> Any:
     """A model that shares all but these two functions. Other threads still see the original."""
-    stand_in = module = copy.copy(model)
+    stand_in = module = _shallow_copy(model)
     for name in head_name.split("."):
-        module._modules = {**module._modules, name: copy.copy(module._modules[name])}
+        module._modules = {**module._modules, name: _shallow_copy(module._modules[name])}
         module = module._modules[name]
     module.forward = head
     stand_in.loss_function = loss_function
@@ -164,7 +206,8 @@ def _stand_in(
 def _obstacle(model: Any, head_name: str) -> str | None:
     head = model.get_submodule(head_name)
     if type(head).forward is not Linear.forward or "forward" in vars(head):
-        return f"its head is a {type(head).__name__} that does more than a torch.nn.Linear"
+        kind = f"{type(head).__module__}.{type(head).__name__}"
+        return f"its head is a {kind} that does more than a torch.nn.Linear"
     if head._forward_hooks or head._backward_hooks or head._backward_pre_hooks:
         return "its head has hooks, which would need the logits"
     for x in head.parameters():
@@ -192,6 +235,8 @@ def _checked_forward(model: Any, precision: str | None) -> PatchedForward:
     loss = LinearCrossEntropy(precision=precision, **_scale_and_cap(model, head_name, batch))
     forward = PatchedForward(model, head_name, Loss(loss))
     own, fused = forward.__wrapped__(**batch), forward.fused(**batch)
+    if fused is None:
+        raise ValueError("its loss also reads the logits outside loss_function")
     # The model's own logits are rounded to the head's dtype.
     rounding = max(2 * torch.finfo(head.weight.dtype).eps, 1e-5) * own.logits.abs().max().item()
     if not math.isclose(fused.loss, own.loss, rel_tol=1e-5, abs_tol=rounding):
@@ -220,7 +265,6 @@ def _scale_and_cap(model: Any, head_name: str, batch: dict[str, Any]) -> dict[st
         at_tiny, at_huge = found[0][0, 0, :2].tolist()
         scale = at_tiny / _TINY
         cap = at_huge if at_huge < scale * _HUGE / 2 else None
-        expected = cap * torch.tanh(scale * given / cap) if cap else scale * given
-        if scale > 0 and torch.allclose(found[0], expected, rtol=1e-5, atol=0):
+        if scale > 0 and torch.allclose(found[0], _softened(given, 1 / scale, cap), 1e-5, 0):
             return {"temperature": 1 / scale, "softcap": cap}
     raise ValueError("it does more to its logits than to scale and cap them")

@@ -9,8 +9,9 @@ import fusedloss as fl
 from fusedloss._fusedloss import Kernel, operations
 from tests import exact
 from tests.bounds import FUNCTIONS, LOSSES
-from tests.catalogue import BY_NAME, ELEMENTWISE, OPTIONS, amounts, counts, real
+from tests.catalogue import BY_NAME, ELEMENTWISE, OPTIONS, amounts, counts
 from tests.exact import mp
+from tests.extremes import extremes_for
 from tests.helpers import assert_same, each
 
 EXACT = {
@@ -24,6 +25,13 @@ EXACT = {
     "log_expit": lambda x: -mp.log1p(mp.exp(-x)),
     "gammaln": lambda x: mp.loggamma(x).real,
     "digamma": mp.digamma,
+    "arctan": mp.atan,
+    "arcsinh": mp.asinh,
+    "erf": mp.erf,
+    "erfc": mp.erfc,
+    "ndtr": mp.ncdf,
+    "log_ndtr": exact.MP.log_ndtr,
+    "i0e": exact.MP.i0e,
 }
 
 
@@ -35,7 +43,7 @@ def vector_function(name, x):
     """
     codes = [operation for operation, _ in operations()]
     steps = [[codes.index("less"), 2, 1, 1, 0], [codes.index(name), 3, 1, 0, 0]]
-    kernel = Kernel("formula", name, ["x"], {"program": (steps, [], [2, 3], 1, 4)})
+    kernel = Kernel("formula", name, ["x"], {"program": (steps, [], [2, 3], 1, 4, 1, 0, 0)})
     return kernel.value_and_grad(x, x, None, "sum", None, None, None, None, 0)[1]
 
 
@@ -104,12 +112,9 @@ def test_math_functions_at_special_values(dtype, isa):
     assert_same(vector_function("gammaln", dtype([1, 2, -3])), [0, 0, inf])
 
 
-@cache
-def elementwise_cases(name, dtype, n=240):
-    """Ordinary samples, then extreme parameters, half of them with predictions that fit well."""
-    entry, rng = BY_NAME[name], np.random.default_rng(2)
+def usual_extremes(entry, rng, reach):
+    n = len(reach)
     outputs, y = entry.draw(rng, n)
-    reach = np.repeat([0, 3, 10, 35], n // 4)
     fits = rng.random(n) < 0.5
     if entry.target in (counts, amounts):
         y = y * np.exp(
@@ -119,7 +124,7 @@ def elementwise_cases(name, dtype, n=240):
         )
         y = np.where((entry.target is counts) & (rng.random(n) < 0.15), rng.random(n) ** 3, y)
     for x, output in zip(outputs, entry.loss.output_names, strict=True):
-        if output in ("prediction", "mean", "location"):
+        if output in ("prediction", "mean", "location", "quantile"):
             x *= np.exp(rng.uniform(-reach, reach) / 2)
         elif entry.outputs:
             x *= np.exp(rng.uniform(-reach, reach))
@@ -127,11 +132,26 @@ def elementwise_cases(name, dtype, n=240):
             x += rng.uniform(-reach, reach) * (2 if output != "log_scale" else 1)
         if output == "log_mean":
             x[fits] = (np.log(y + 0.1) + rng.standard_normal(n) / np.sqrt(y + 1))[fits]
+    return outputs, y
+
+
+@cache
+def elementwise_cases(name, dtype, n=240):
+    """Ordinary samples, then extreme parameters, half of them with predictions that fit well."""
+    entry, rng = BY_NAME[name], np.random.default_rng(2)
+    reach = np.repeat([0, 3, 10, 35], n // 4)
+    outputs, y = extremes_for(entry.loss, rng, reach) or usual_extremes(entry, rng, reach)
     outputs, y = tuple(x.astype(dtype) for x in outputs), y.astype(dtype)
     cases = [exact.elementwise(entry, y[i], [x[i] for x in outputs]) for i in range(n)]
     results, scales = (np.array(part) for part in zip(*cases, strict=True))
     # A log density passes through 0, so its error is measured against at least 1.
-    scales[:, 0] += entry.target in (real, amounts) and name != "mse"
+    target = entry.loss.spec.target
+    if target.kind == "interval":
+        scales[:, 0] += y[:, 0] == y[:, 1]
+    elif target.columns > 1:  # the binomial's terms cancel, as it is written
+        scales += y[:, 1:] * (1 + np.abs(outputs[0][:, None]))
+    else:
+        scales[:, 0] += entry.loss.spec.likelihood and target.kind == "real"
     return outputs, y, results, scales
 
 
@@ -162,7 +182,11 @@ def test_elementwise_losses(entry, dtype, isa):
 @cache
 def cross_entropy_cases(option, classes, dense, dtype, n=24):
     rng = np.random.default_rng(3)
-    every = {**OPTIONS, "class_weight": rng.uniform(0.2, 3, classes).astype(np.float32)}
+    every = {
+        **OPTIONS,
+        "focal_gamma": 1.5,
+        "class_weight": rng.uniform(0.2, 3, classes).astype(np.float32),
+    }
     loss = fl.CrossEntropy(**{name: every[name] for name in every if name == option})
     logits = rng.standard_normal((n, classes)) * rng.choice([0.1, 1, 10], (n, 1))
     labels = rng.integers(classes, size=n)
@@ -186,6 +210,13 @@ def test_cross_entropy(option, classes, dense, dtype, isa):
     loss, logits, target, results, scales = cross_entropy_cases(option, classes, dense, dtype)
     found = np.column_stack(loss.value_and_grad(logits, target, reduction="none"))
     assert_within(loss, exact.errors(found, results, scales, dtype))
+
+
+@pytest.mark.parametrize("classes", [3, 24])
+def test_focal_cross_entropy(classes, dtype, isa):
+    loss, logits, labels, *truth = cross_entropy_cases("focal_gamma", classes, False, dtype)
+    found = np.column_stack(loss.value_and_grad(logits, labels, reduction="none"))
+    assert_within(loss, exact.errors(found, *truth, dtype))
 
 
 @pytest.mark.parametrize("classes", [50_257, 1_000_003])

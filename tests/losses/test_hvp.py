@@ -7,7 +7,7 @@ from scipy import sparse
 import fusedloss as fl
 from fusedloss import reference
 from tests.catalogue import ALL, BETA, BY_NAME, DIVERGENCES, ELEMENTWISE
-from tests.exact import MP, mp
+from tests.exact import MP, exact_target, mp
 from tests.helpers import assert_close, each
 from tests.losses.test_linear import CLASSES, KINDS, layer_for
 
@@ -39,7 +39,7 @@ def test_it_is_exact(entry, dtype, tolerance, isa, rng):
                 float(x[sample]) + along * float(v[sample]) + own * (p == member)
                 for p, (x, v) in enumerate(zip(outputs, vector, strict=True))
             ]
-            return entry.textbook(MP, mp.mpf(float(y[sample])), *point)
+            return entry.textbook(MP, exact_target(y[sample]), *point)
 
         with mp.workdps(30):
             return float(mp.chop(mp.diff(loss, (0, 0), (1, 1)), 1e-20))

@@ -111,3 +111,12 @@ def test_bad_requests():
         loss.statistics(logits, logits + 1 / 3)
     with pytest.raises(NotImplementedError, match="MSE"):
         fl.MSE().statistics([1.0], [1.0])
+
+
+@pytest.mark.parametrize("classes", [9, 301])
+@pytest.mark.parametrize("names", [None, ["rank"]])
+def test_a_nan_never_ranks_a_label_first(classes, names, isa):
+    logits = np.zeros((2, classes))
+    logits[0], logits[1, 5] = np.nan, np.nan
+    found = fl.CrossEntropy().statistics(logits, [3, 7], names)
+    assert found["rank"].tolist() == [classes - 1, 1]

@@ -75,9 +75,9 @@ const KernelEntry& find_kernel(const Library& library, const std::string& name, 
                                bool target_has_rows) {
   return *std::find_if(library.kernels, library.kernels + library.kernel_count,
                        [&](const KernelEntry& kernel) {
-                         const Signature& signature = kernel.signature;
-                         return name == signature.name &&
-                                (*signature.operands[outputs].core != 0) == target_has_rows;
+                         const Operand& target = kernel.signature.operands[outputs];
+                         return name == kernel.signature.name &&
+                                (*target.core || target.columns > 1) == target_has_rows;
                        });
 }
 
@@ -130,6 +130,7 @@ bool check(const Library& library, const std::string& name, bool in_double, int 
   job.in_double = in_double;
   job.divisor = {1, 0};
   job.output_count = count;
+  job.target_count = operands[count].columns;
   job.samples = rows;
   job.shape = job.position_shape = {1, {rows}};
   job.target = view_of(target, rows);

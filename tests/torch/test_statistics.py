@@ -86,6 +86,14 @@ def test_a_narrow_frozen_layer_and_an_ignored_row(narrow, rng):
     assert_close(arrays([hidden.grad]), arrays([wide[0].grad]), torch.finfo(narrow).eps)
 
 
+def test_a_symbolic_trace():
+    loss, logits, labels = fl.CrossEntropy(), torch.eye(2, 3), torch.tensor([0, 2])
+    traced = torch.fx.symbolic_trace(lambda x, y: flt.statistics(loss, x, y)["log_prob"])
+    assert_close(
+        arrays([traced(logits, labels)]), arrays([logits.log_softmax(1)[[0, 1], labels]]), 1e-6
+    )
+
+
 def test_what_is_not_supported_says_so():
     logits, labels = torch.zeros(2, 3, requires_grad=True), torch.tensor([0, 1])
 

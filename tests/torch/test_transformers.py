@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 import pickle
 
 import pytest
@@ -161,6 +162,50 @@ def test_trainer_with_gradient_accumulation(tmp_path):
     assert_close(*results, 1e-5)
 
 
+def test_a_copy_runs_itself_after_mixed_precision():
+    accelerate = pytest.importorskip("accelerate")
+    try:
+        model = accelerate.Accelerator(mixed_precision="bf16", cpu=True).prepare(patch(make()))
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        torch.nn.init.zeros_(twin.lm_head.weight)
+        assert twin(**batch()).loss.item() == pytest.approx(math.log(CLASSES))
+    assert model(**batch()).logits is None
+
+
+@pytest.mark.parametrize(
+    ("family", "setting", "value"),
+    [("granite", "logits_scaling", 1.0), ("gemma2", "final_logit_softcapping", None)],
+)
+def test_a_scale_or_cap_that_changes_later_is_honoured(family, setting, value):
+    models = make(family).eval(), patch(make(family)).eval()
+    for model in models:
+        setattr(model.config, setting, value)
+    assert_close(*(arrays([model(**batch()).loss]) for model in models), 1e-6)
+
+
+def test_a_term_that_reads_the_logits_only_in_training_is_kept():
+    class Penalised(transformers.LlamaForCausalLM):
+        def forward(self, **inputs):
+            output = super().forward(**inputs)
+            if self.training:
+                output.loss = output.loss + 1e-3 * output.logits.square().sum()
+            return output
+
+    model = Penalised(make().config).train()
+    expected = model(**batch()).loss
+    assert_close(arrays([patch(model)(**batch()).loss]), arrays([expected]), 1e-6)
+
+
+def test_export_and_a_whole_graph():
+    model, inputs = patch(make()).eval(), {**batch(), "use_cache": False}
+    expected = arrays([model(**inputs).loss])
+    whole = torch.compile(model, backend="eager", fullgraph=True)
+    for traced in (whole, torch.export.export(model, (), inputs).module()):
+        assert_close(arrays([traced(**inputs).loss]), expected, 1e-6)
+
+
 def with_another_loss():
     model = make()
     model.loss_function = lambda logits, **others: logits.mean()
@@ -193,7 +238,7 @@ def with_masked_classes():
     [
         (with_another_loss, "loss_function"),
         (with_a_deeper_head, "Sequential"),
-        (with_z_loss, "the fused one would be"),
+        (with_z_loss, "reads the logits outside"),
         (with_masked_classes, "more to its logits"),
         (lambda: make("bart", decoder_layers=1, decoder_attention_heads=2), "one call of"),
         (lambda: make().model, "no head"),

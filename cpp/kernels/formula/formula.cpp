@@ -1,10 +1,12 @@
 // Runs a traced formula as a register program, as one more loss in the element-wise loop.
 // Every register is a run of samples, so an instruction's dispatch is paid once for them all.
 #include "kernels/formula/formula.hpp"
+
+#include <span>
+
 #include "kernels/formula/operations.hpp"
 #include "kernels/loops/elementwise/elementwise.hpp"
 #include "kernels/loops/linear/narrow.hpp"
-#include "kernels/loops/weights.hpp"
 
 namespace fusedloss {
 namespace {
@@ -18,6 +20,7 @@ constexpr Index kPitch = kRun + 48;
 template <class T>
 struct Computed : ElementwiseLoss {
   static constexpr std::array kOutputs = {"grad"};
+  static constexpr double kCost = 0.05;
   FL_INLINE Terms<T, 1> operator()(Vec<T> value, Vec<T> grad) const {
     return {.value = value, .grad = {grad}, .curvature = {grad * grad}, .hessian = {0}};
   }
@@ -44,11 +47,52 @@ Register<T>* make_registers(const Program& program, int inputs, Scratch& scratch
   return registers;
 }
 
+// Runs the first `steps` instructions on the samples from `start` on.
+template <class T>
+void execute(const Block<T>& block, Register<T>* registers, int steps, Index start, Index count) {
+  const Job& job = block.job;
+  const auto point = [&](int r, const T* data) {
+    registers[r] = {const_cast<T*>(data) + start, kLanes<Group<T>>};
+  };
+  for (int c = 0; c < job.target_count; ++c) point(c, block.targets[c]);
+  const bool reads_outputs = steps > job.settings->program.check_length;
+  for (int p = 0; reads_outputs && p < job.output_count; ++p) {
+    point(job.target_count + p, block.outputs[p]);
+  }
+  for (const Instruction& instruction : std::span(job.settings->program.instructions, steps)) {
+    const Step<T> step = std::get<Step<T>>(kOperations[instruction.operation].steps);
+    step(registers[instruction.result].data, registers, instruction.arguments, count);
+  }
+}
+
+template <class T>
+bool any_that_counts(const T* flags, const T* weights, Index count) {
+  Vec<T> found = 0;
+  for (Index i = 0; i < count; i += kLanes<T>) {
+    const Vec<T> flag = Vec<T>::load(flags + i);
+    found += weights ? keep(Vec<T>::load(weights + i) != 0, flag) : flag;
+  }
+  return any(found != 0);
+}
+
+void flag_outside_support(const Block<double>& block) {
+  const Job& job = block.job;
+  const Program& program = job.settings->program;
+  Scratch scratch(block.shelf);
+  Register<double>* const registers =
+      make_registers<double>(program, job.target_count + job.output_count, scratch);
+  for (Index start = 0; start < block.count; start += kRun) {
+    const Index count = std::min(kRun, block.count - start);
+    execute(block, registers, program.check_length, start, count);
+    std::copy_n(registers[program.check_register].data, count, block.values + start);
+  }
+}
+
 template <class T>
 double evaluate(const Block<T>& block) {
   const Job& job = block.job;
   const Program& program = job.settings->program;
-  const int inputs = 1 + job.output_count;
+  const int inputs = job.target_count + job.output_count;
   const bool differentiates = block.want >= Want::kGrad;
   Scratch scratch(block.shelf);
   Register<T>* const registers = make_registers<T>(program, inputs, scratch);
@@ -59,44 +103,49 @@ double evaluate(const Block<T>& block) {
   for (Index start = 0; start < block.count; start += kRun) {
     const auto from_start = [&](auto* data) { return data ? data + start : nullptr; };
     run.count = std::min(kRun, block.count - start);
-    for (int r = 0; r < inputs; ++r)
-      registers[r] = {const_cast<T*>(block.inputs[r]) + start, kLanes<Group<T>>};
-    for (int i = 0; i < steps_for(block.want, program); ++i) {
-      const Instruction& instruction = program.instructions[i];
-      const Step<T> step = std::get<Step<T>>(kOperations[instruction.operation].steps);
-      step(registers[instruction.result].data, registers, instruction.arguments, run.count);
-    }
+    execute(block, registers, steps_for(block.want, program), start, run.count);
     run.weights = from_start(block.weights);
+    if (program.check_length &&
+        any_that_counts(registers[program.check_register].data, run.weights, run.count)) {
+      return kNaN;
+    }
     run.upstream = from_start(block.upstream);
     run.values = from_start(block.values);
-    run.inputs[0] = registers[program.results[0]].data;
+    run.targets[0] = registers[program.results[0]].data;
     Totals found = kNoTotals;
     for (int p = 0; p < (differentiates ? job.output_count : 1); ++p) {
-      run.inputs[1] = registers[program.results[differentiates ? 1 + p : 0]].data;
+      run.outputs[0] = registers[program.results[differentiates ? 1 + p : 0]].data;
       run.grads[0] = from_start(block.grads[p]);
       run.curvatures[0] = from_start(block.curvatures[p]);
-      found.value = Elementwise<Computed, T>::evaluate(run);
+      found.value = Elementwise<Computed, Group<T>>::evaluate(run);
     }
     tally.add(found);
   }
   return tally.totals().value;
 }
 
-Totals evaluate_formula(const Pass& pass) {
-  const double cost = 0.1 + 0.04 * steps_for(pass.job.want, pass.job.settings->program);
-  return evaluate_blocks(
-      pass, {.in_float = evaluate<float>, .in_double = evaluate<double>, .cost = cost});
+BlockEvaluator evaluator_for(const Job& job) {
+  const Program& program = job.settings->program;
+  return {.in_float = evaluate<float>,
+          .in_double = evaluate<double>,
+          .cost = 0.1 + 0.04 * steps_for(job.want, program),
+          .flag_targets = program.check_length ? flag_outside_support : nullptr};
 }
 
-constexpr Loop kFormulaLoop = {Subnormals::kKeep, weigh_all, evaluate_formula};
+constexpr Loop kFormulaLoop = {
+    .subnormals = Subnormals::kKeep,
+    .weigh = [](const Pass& pass) { return weigh_blocks(pass, evaluator_for(pass.job)); },
+    .evaluate = [](const Pass& pass) { return evaluate_blocks(pass, evaluator_for(pass.job)); }};
 
 }  // namespace
 
 KernelEntry formula_kernel() {
-  const Signature signature = {
-      .name = "formula",
-      .operands = {{.name = "output", .repeats = true}, {.name = "target", .role = Role::kTarget}},
-      .options = {.program = "program"}};
+  const Signature signature = {.name = "formula",
+                               .operands = {{.name = "output", .repeats = true},
+                                            {.name = "target",
+                                             .role = Role::kTarget,
+                                             .support = {.rule = "be in the formula's support"}}},
+                               .options = {.program = "program"}};
   return {.signature = signature,
           .run = run_loop<kFormulaLoop>,
           .after_layer = run_after_layer<kFormulaLoop>};

@@ -4,7 +4,9 @@
 #include <tuple>
 
 #include "kernels/loops/elementwise/block.hpp"
+#include "kernels/math/bessel.hpp"
 #include "kernels/math/gamma.hpp"
+#include "kernels/math/normal.hpp"
 
 namespace fusedloss {
 namespace {
@@ -19,12 +21,15 @@ struct Register {
 template <class T>
 using Step = void (*)(T*, const Register<T>*, const std::int32_t*, Index);
 
-template <class T, class Function, int... k>
-void apply(T* result, const Register<T>* registers, const std::int32_t* arguments, Index count) {
+// G is the registers that go through the function side by side.
+template <class G, class Function, int... k>
+void apply(Scalar<G>* result, const Register<Scalar<G>>* registers, const std::int32_t* arguments,
+           Index count) {
+  using T = Scalar<G>;
   Register<T> from[] = {registers[arguments[k]]...};
-  for (const T* end = result + count; result < end; result += kLanes<Group<T>>) {
-    Vec<Group<T>>(Function()(Vec<Group<T>>::load(from[k].data)...)).store(result);
-    ((from[k].data += from[k].step), ...);
+  for (const T* end = result + count; result < end; result += kLanes<G>) {
+    Vec<G>(Function()(Vec<G>::load(from[k].data)...)).store(result);
+    ((from[k].data += from[k].step / (kUnroll / kRegisters<G>)), ...);
   }
 }
 
@@ -36,7 +41,7 @@ struct Operation {
 
 template <int... k, class Function>
 constexpr Operation operation(const char* name, Function) {
-  return {name, sizeof...(k), {apply<double, Function, k...>, apply<float, Function, k...>}};
+  return {name, sizeof...(k), {apply<Group<double>, Function, k...>, apply<float, Function, k...>}};
 }
 
 template <class V>
@@ -88,6 +93,19 @@ constexpr Operation kOperations[] = {
     FL_UNARY("gammaln", lgamma(a)),
     FL_UNARY("digamma", digamma(a)),
     FL_UNARY("trigamma", trigamma(a)),
+    FL_BINARY("betaln", log_beta(a, b)),
+    FL_BINARY("digamma_step", digamma_step(a, b)),
+    FL_UNARY("arctan", arctan(a)),
+    FL_UNARY("arcsinh", odd_at_zero(a, arcsinh(a))),
+    FL_UNARY("erf", odd_at_zero(a, erf(a))),
+    FL_UNARY("erfc", erfc(a)),
+    FL_UNARY("ndtr", ndtr(a)),
+    FL_UNARY("log_ndtr", log_ndtr(a)),
+    FL_UNARY("normal_hazard", normal_hazard(a).value),
+    FL_UNARY("normal_hazard_slope", normal_hazard(a).slope),
+    FL_UNARY("i0e", sqrt(Bessel(abs(a)).scaled_square())),
+    FL_UNARY("bessel_gap", Bessel(a).gap()),
+    FL_UNARY("bessel_bend", Bessel(a).bend()),
     operation<0, 1, 2>("multiply_add",
                        [](auto a, auto b, auto c) FL_ALWAYS { return fma(a, b, c); }),
     operation<0, 1, 2>("where",

@@ -9,17 +9,21 @@
 // No term of the value is negative. At the likeliest class the gradient would cancel, so there
 // share / (1 + rest) is written as 1 - rest / (1 + rest), and the 1 is taken against t exactly.
 // z_loss adds w z log-sum-exp^2 for a row of weight w, whose gradient is a multiple of the shares.
+// For a label, focal_gamma multiplies the nll by F = (1 - p)^gamma. The gradient of F is a multiple
+// of that of -log p, and so counts as more mass on the label.
 //
 // This file has the mathematics. Those in cross_entropy/ gather the sums and spread the gradient.
 #pragma once
 
 #include "kernels/loops/signature.hpp"
+#include "kernels/losses/focal.hpp"
 #include "kernels/losses/shares.hpp"
 
 namespace fusedloss {
 
 // A softcap of 0 is none.
-FL_OPTIONS(CrossEntropyOptions, label_smoothing, temperature, softcap, z_loss, ignore_index);
+FL_OPTIONS(CrossEntropyOptions, label_smoothing, temperature, softcap, z_loss, focal_gamma,
+           ignore_index);
 
 // Capped logits have already been divided by the temperature.
 inline double inverse_temperature(const CrossEntropyOptions& options) {
@@ -33,6 +37,7 @@ struct TargetSums {
   Vec<T> mass;     // of c q
   Vec<T> gap_sum;  // of c q gap
   Vec<T> weight;   // what the row counts in a mean
+  Vec<T> label_gap = 0;
 };
 
 // Sums over the unmasked classes of a row.
@@ -48,9 +53,25 @@ template <class T>
 struct RowTerms {
   Vec<T> value;
   Vec<T> per_share, per_target, per_class;
+  Vec<T> at_label;   // the second term, for a label
   Vec<T> at_leader;  // the first two terms at a share of 1, if that class has all of c q
   Vec<T> curvature;  // the Fisher information is this times share (1 - p)
 };
+
+template <class T>
+struct Focus {
+  Vec<T> factor, log_slope;  // F, and the derivative of log F by the label's nll
+  Vec<T> stiffness;          // on the curvature, beside what multiplies the gradient
+};
+
+template <class T>
+[[gnu::noinline]] Focus<T> focus(Vec<T> nll, double gamma) {
+  const PlainExp<T> hit(-nll);
+  const Vec<T> miss = -hit.minus_one();
+  return {focal_factor(miss, gamma),
+          keep(miss > (kIsFloat<T> ? 1e-30 : 1e-290), gamma * hit.value() / miss),
+          fma(gamma, hit.value(), 1)};
+}
 
 // `scale` multiplies the gradient and the curvature.
 template <class T>
@@ -59,9 +80,9 @@ FL_INLINE RowTerms<T> cross_entropy(const Normaliser<T>& softmax, const TargetSu
                                     const CrossEntropyOptions& options, Vec<T> scale) {
   using V = Vec<T>;
   const bool smooths = options.label_smoothing > 0, has_z_loss = options.z_loss > 0;
-  const V kept = 1 - options.label_smoothing, own_mass = kept * target.mass;
+  const V kept = 1 - options.label_smoothing;
 
-  V gap_sum = target.gap_sum, uniform = 0, other_mass = 0;
+  V own_mass = kept * target.mass, gap_sum = target.gap_sum, uniform = 0, other_mass = 0;
   if (smooths) {
     const V spread = options.label_smoothing * target.total;
     uniform = keep(!softmax.empty, spread / unmasked.count);
@@ -69,8 +90,17 @@ FL_INLINE RowTerms<T> cross_entropy(const Normaliser<T>& softmax, const TargetSu
     gap_sum = times_or_zero(kept, gap_sum) + times_or_zero(uniform * classes, unmasked.mean_gap);
     gap_sum += keep(softmax.empty & (spread > 0), kInf);  // no class is left to take it
   }
-  const V mass = smooths ? own_mass + other_mass : own_mass;
+  V mass = smooths ? own_mass + other_mass : own_mass;
   V value = fma(mass, softmax.log, gap_sum) + softmax.undefined;
+
+  if (options.focal_gamma > 0) {
+    const Focus<T> f = focus(target.label_gap + softmax.log, options.focal_gamma);
+    value *= f.factor;
+    own_mass = fma(own_mass, f.factor, times_or_zero(f.log_slope, value));
+    other_mass *= f.factor;
+    uniform *= f.factor;
+    mass = (own_mass + other_mass) * f.stiffness;
+  }
 
   if (has_z_loss) {
     const V log_sum_exp = fma(softmax.max, inverse_temperature(options), softmax.log);
@@ -85,6 +115,7 @@ FL_INLINE RowTerms<T> cross_entropy(const Normaliser<T>& softmax, const TargetSu
           .per_share = unit * (has_other ? own_mass + other_mass : own_mass),
           .per_target = scale * kept,
           .per_class = scale * uniform,
+          .at_label = scale * own_mass,
           .at_leader = unit * (has_other ? fma(-own_mass, softmax.rest, other_mass)
                                          : -own_mass * softmax.rest),
           .curvature = unit * mass * (1 / options.temperature)};

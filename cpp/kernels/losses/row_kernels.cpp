@@ -53,6 +53,14 @@ KernelEntry cross_entropy_of_labels_kernel() {
           .after_layer = run_classes_after_layer<kOfLabels, kOfManyLabels>};
 }
 
+// The same kernel, under a name that has no form for probabilities.
+KernelEntry focal_cross_entropy_kernel() {
+  KernelEntry entry = cross_entropy_of_labels_kernel();
+  entry.signature.name = "focal_cross_entropy";
+  entry.signature.operands[1].name = "class indices, since focal_gamma takes no probabilities";
+  return entry;
+}
+
 KernelEntry cross_entropy_of_probabilities_kernel() {
   return kernel<weigh_probabilities, evaluate_rows<OfProbabilities>>(
       cross_entropy_signature(kProbabilitiesOperand));

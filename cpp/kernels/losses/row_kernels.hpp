@@ -11,6 +11,7 @@ constexpr Dimension kClasses = {.letter = 'K',
                                 .advice = ". For one logit a sample, use BinaryCrossEntropy"};
 
 KernelEntry cross_entropy_of_labels_kernel();
+KernelEntry focal_cross_entropy_kernel();
 KernelEntry cross_entropy_of_probabilities_kernel();
 KernelEntry class_statistics_kernel();
 KernelEntry divergence_kernel();

@@ -41,14 +41,16 @@ FL_INLINE Vec<T> exp_nonpositive(Vec<T> x) {
 }
 
 // exp(x) with its power of two kept apart, so that a product with it is right even where
-// exp(x) alone would overflow or vanish.
-template <class T>
+// exp(x) alone would overflow or vanish. For kIsWide, see PlainExp.
+template <class T, bool kIsWide = true>
 class ScaledExp {
  public:
   // The widest argument that two exact scalings can reach.
-  static constexpr double kLimit = (2 * isa::kBias<Scalar<T>> - 4) * kLog2;
+  static constexpr double kLimit =
+      (kIsWide ? 2 * isa::kBias<Scalar<T>> - 4 : isa::kBias<Scalar<T>> + 1.25) * kLog2;
 
-  FL_INLINE explicit ScaledExp(Vec<T> x) : r_(clamp(x, -kLimit, kLimit)) {}
+  FL_INLINE explicit ScaledExp(Vec<T> x)
+      : r_(clamp(x, kIsWide ? -kLimit : kLeastExponent<T>, kLimit)) {}
   // For x = whole + twos log 2 + fraction. The parts are reduced apart, so that rounding their
   // sum costs nothing. Only a sum past the limit needs the second clamp.
   FL_INLINE ScaledExp(Vec<T> x, Vec<T> whole, Vec<T> twos, Vec<T> fraction) : r_(0, 0) {
@@ -71,9 +73,16 @@ class ScaledExp {
 
  private:
   FL_INLINE Vec<T> tail() const { return r_.f * r_.f * r_.curve; }
-  FL_INLINE Vec<T> scaled(Vec<T> x) const { return scale_twice(x, r_.power); }
+  FL_INLINE Vec<T> scaled(Vec<T> x) const {
+    return kIsWide ? scale_twice(x, r_.power) : scale_once(x, r_.power);
+  }
   ExpReduction<T> r_;
 };
+
+// With one scaling, which is quicker without AVX-512. It may give 0 for a subnormal result, and inf
+// within a factor 2 of overflow.
+template <class T>
+using PlainExp = ScaledExp<T, false>;
 
 template <class T>
 FL_INLINE Vec<T> exp(Vec<T> x) {

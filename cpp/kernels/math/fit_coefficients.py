@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import mpmath as mp
 
-mp.mp.dps = 90
+mp.mp.dps = 250
 Function = Callable[[mp.mpf], mp.mpf]
 TOLERANCE = {"float": 2.0**-23 * 1.1, "double": 2.0**-52 * 1.1}
 
@@ -23,6 +23,13 @@ class Fit(NamedTuple):
     low: float = 0.0
     high: float = 1.0
     polynomial_for: tuple[str, ...] = ()
+
+    def nodes(self) -> list[mp.mpf]:
+        """Chebyshev's, which on a half line are those of x / (3 + x)."""
+        shares = [(1 - mp.cos(mp.pi * (i + 0.5) / 80)) / 2 for i in range(80)]
+        if self.high == mp.inf:
+            return [3 * t / (1 - t) for t in shares]
+        return [self.low + (self.high - self.low) * t for t in shares]
 
 
 def stirling(x: mp.mpf) -> mp.mpf:
@@ -49,6 +56,25 @@ def df_information(v: mp.mpf) -> mp.mpf:
     return ((1 + v) * v) ** 2 * (trigammas - (v + 5) / (2 * v * (v + 1) * (v + 3)))
 
 
+def mills_fit(x: mp.mpf) -> mp.mpf:
+    hazard = mp.npdf(x) / mp.ncdf(-x)
+    return (mp.sqrt(2 / mp.pi) / (hazard - x) - 1) / x
+
+
+def bessel_ratio(x: mp.mpf) -> mp.mpf:
+    return mp.besseli(1, x) / mp.besseli(0, x)
+
+
+def bessel_fits(name: str, comment: str, function: Function) -> list[Fit]:
+    """No one fit is short enough. Far out, the asymptotic series makes a polynomial do."""
+    far = f"{comment} at w = 1 / (1 + x)"
+    return [
+        Fit(name, comment, function, high=16.0),
+        Fit(f"Far{name}", far, of_reciprocal(function), high=0.059, polynomial_for=BOTH),
+    ]
+
+
+BOTH = ("float", "double")
 FITS = [
     Fit(
         "Exp",
@@ -56,7 +82,7 @@ FITS = [
         lambda f: (mp.expm1(f) - f) / f**2,
         -0.3467,
         0.3467,
-        ("float", "double"),
+        BOTH,
     ),
     Fit(
         "Log", "(f - log(1 + f)) / f^2", lambda f: (f - mp.log1p(f)) / f**2, -0.25, 0.5, ("float",)
@@ -81,6 +107,31 @@ FITS = [
         "DfInformation",
         "Student's Fisher information for log v, over w^2",
         of_reciprocal(df_information),
+    ),
+    Fit("Mills", "(h(0) / (h(x) - x) - 1) / x for the normal hazard h", mills_fit, 0.0, mp.inf),
+    Fit(
+        "Sine",
+        "(r - sin r) / r^3 at s = r^2",
+        lambda s: (mp.sqrt(s) - mp.sin(mp.sqrt(s))) / s**1.5,
+        high=2.48,
+        polynomial_for=BOTH,
+    ),
+    Fit(
+        "Versine",
+        "(1 - cos r) / r^2 at s = r^2",
+        lambda s: (1 - mp.cos(mp.sqrt(s))) / s,
+        high=2.48,
+        polynomial_for=BOTH,
+    ),
+    Fit("Arctan", "arctan(r) / r at s = r^2", lambda s: mp.atan(mp.sqrt(s)) / mp.sqrt(s)),
+    *bessel_fits(
+        "Bessel", "i0e(x)^2 (1 + x)", lambda x: (mp.besseli(0, x) * mp.exp(-x)) ** 2 * (1 + x)
+    ),
+    *bessel_fits("BesselGap", "(1 - A(x)) (1 + x)", lambda x: (1 - bessel_ratio(x)) * (1 + x)),
+    *bessel_fits(
+        "BesselBend",
+        "A'(x) (1 + x)^2",
+        lambda x: (1 - bessel_ratio(x) / x - bessel_ratio(x) ** 2) * (1 + x) ** 2,
     ),
 ]
 
@@ -108,10 +159,9 @@ def approximate(xs: list, ys: list, top: int, bottom: int) -> tuple[list, list, 
 
 
 def specialisation(fit: Fit, ctype: str) -> str:
-    nodes = [(1 - mp.cos(mp.pi * (i + 0.5) / 80)) / 2 for i in range(80)]
-    xs = [fit.low + (fit.high - fit.low) * t for t in nodes]
+    xs = fit.nodes()
     ys = [fit.function(x) for x in xs]
-    for terms in count(2):
+    for terms in count(2, 2 if fit.high == mp.inf else 1):  # on a half line, the degrees are equal
         bottom = 0 if ctype in fit.polynomial_for else terms // 2
         p, q, error = approximate(xs, ys, terms - bottom, bottom)
         if error < TOLERANCE[ctype]:
@@ -125,7 +175,8 @@ def specialisation(fit: Fit, ctype: str) -> str:
 
 
 def main() -> None:
-    text = "// Written by fit_coefficients.py. Lowest power first; gamma.hpp defines S and H.\n"
+    text = "// Written by fit_coefficients.py. Lowest power first; gamma.hpp defines S and H,\n"
+    text += "// and bessel.hpp defines A.\n"
     text += "#pragma once\n\nnamespace fusedloss {\n"
     for fit in FITS:
         text += f"\n// {fit.comment}, on [{fit.low}, {fit.high}]\n"

@@ -76,7 +76,7 @@ FL_INLINE Vec<T> lgamma(Vec<T> signed_x) {
     result = select(x < 3, log_factorial_of_fraction(x - whole) + stepped, result);
   }
   if (!any(signed_x < 0)) return result;
-  const Vec<T> reflected = -log(abs(plain_sin(kPi * (x - rint(x)))) / kPi) - log(x) - result;
+  const Vec<T> reflected = -log(abs(small_sine(kPi * (x - rint(x)))) / kPi) - log(x) - result;
   return select(signed_x < 0, select(x == rint(x), kInf, reflected), result);
 }
 
@@ -86,7 +86,7 @@ FL_INLINE Vec<T> digamma(Vec<T> signed_x) {
   const Vec<T> result = select(x == 0, -kInf, log_x + (stirling(x, log_x).slope - 0.5) / x);
   if (!any(signed_x < 0)) return result;
   const Vec<T> turn = x - rint(x);
-  const Vec<T> cotangent = plain_sin(kPi * (0.5 - abs(turn))) / plain_sin(kPi * turn);
+  const Vec<T> cotangent = small_sine(kPi * (0.5 - abs(turn))) / small_sine(kPi * turn);
   return select(signed_x < 0, result + 1 / x + kPi * cotangent, result);
 }
 
@@ -95,8 +95,39 @@ FL_INLINE Vec<T> trigamma(Vec<T> signed_x) {
   const Vec<T> x = select(signed_x < 0, 1 - signed_x, signed_x), inverse = 1 / x;
   const Vec<T> result = inverse * fma(shape_information(x), inverse, 1);
   if (!any(signed_x < 0)) return result;
-  const Vec<T> cosecant = kPi / plain_sin(kPi * (signed_x - rint(signed_x)));
+  const Vec<T> cosecant = kPi / small_sine(kPi * (signed_x - rint(signed_x)));
   return select(signed_x < 0, cosecant * cosecant - result, result);
+}
+
+// log |B(a, b)|. For positive arguments, Stirling's form leaves nothing of size a log a to cancel.
+template <class T>
+FL_INLINE Vec<T> log_beta(Vec<T> a, Vec<T> b) {
+  const Vec<T> small = select(a < b, a, b), large = select(a < b, b, a), sum = a + b;
+  const Vec<T> log_small = log(small), log_sum = log(sum), growth = log1p(small / large);
+  const Vec<T> share = small / sum;
+  const Vec<T> log_share = select(share < 1e-30, log_small - log_sum, log(share));
+  const Vec<T> remainders =
+      stirling(small, log_small).value +
+      (stirling(large, log_sum - growth).value - stirling(sum, log_sum).value);
+  const Vec<T> result = fma(small, log_share, (0.5 - large) * growth) +
+                        (fma(-0.5, log_small, kHalfLog2Pi) + remainders);
+  const Mask<T> is_usual = (small > 0) & (sum < kInf);
+  if (!any(!is_usual)) return result;
+  const auto out_of_line = [](Vec<T> x) __attribute__((noinline)) { return lgamma(x); };
+  const Vec<T> plain = out_of_line(a) + out_of_line(b) - out_of_line(sum);
+  return select(is_usual, result, select((small > 0) & (large > 0), -kInf, plain));
+}
+
+// digamma(a + b) - digamma(a), which keeps its digits for an a far above b.
+template <class T>
+FL_INLINE Vec<T> digamma_step(Vec<T> a, Vec<T> b) {
+  const Vec<T> sum = a + b, log_a = log(a), growth = log1p(b / a);
+  const Vec<T> slopes = stirling(sum, log_a + growth).slope / sum - stirling(a, log_a).slope / a;
+  const Vec<T> result = growth + fma(0.5 / a, b / sum, slopes);
+  const Mask<T> is_usual = (a > 1e-10) & (b > 0) & (sum < 1e25 * a);
+  if (!any(!is_usual)) return result;
+  const auto out_of_line = [](Vec<T> x) __attribute__((noinline)) { return digamma(x); };
+  return select(is_usual, result, out_of_line(sum) - out_of_line(a));
 }
 
 }  // namespace fusedloss

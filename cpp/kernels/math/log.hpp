@@ -51,6 +51,15 @@ FL_INLINE Vec<T> log1p(Vec<T> x) {
   return Log<T>(1 + x, x).value();
 }
 
+template <class T>
+FL_INLINE Vec<T> arcsinh(Vec<T> x) {
+  const Vec<T> size = abs(x);
+  const Mask<T> huge = size > 1e9;  // where the square may overflow, and the 1 beside it is lost
+  const Vec<T> above_one = select(huge, size, size + x * x / (1 + sqrt(fma(x, x, 1))));
+  const Vec<T> result = log1p(above_one) + keep(huge, kLog2);
+  return select(x < 0, -result, result);
+}
+
 // log(1 + exp(x)), whose slope is the logistic function.
 template <class T>
 FL_INLINE Dual<T> softplus(Vec<T> x) {

@@ -21,7 +21,7 @@ FL_INLINE Vec<T> horner(const Vec<T>& x) {
 // the latency.
 template <const auto& kCoefficients, class T>
 FL_INLINE Vec<T> polynomial(Vec<T> x) {
-  if constexpr (std::size(kCoefficients) < 9 || kRegisters<T> >= 4) {
+  if constexpr (std::size(kCoefficients) < 9 || kRegisters<T> >= (isa::kHasFma ? 2 : 4)) {
     return horner<kCoefficients, 0, 1>(x);
   } else {
     return fma(horner<kCoefficients, 1, 2>(x * x), x, horner<kCoefficients, 0, 2>(x * x));

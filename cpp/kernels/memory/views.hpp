@@ -114,6 +114,15 @@ void read_window(const Shape& shape, const View& view, const Window& window, Lan
                [&](const Grid& grid, Index offset) { read(grid, block + offset, pitch); });
 }
 
+// Column c goes to block + c * pitch. A view with one column need have no core axis.
+template <class T>
+void read_columns(const Shape& shape, const View& view, Range samples, int columns, T* block,
+                  Index pitch) {
+  if (columns == 1) return read_samples(shape, view, samples.first, samples.count, block);
+  read_window(shape, view, {samples.first, samples.count, 0, columns}, Lanes::kAcross, block,
+              pitch);
+}
+
 template <class T>
 void write_window(const Shape& shape, const View& view, const Window& window, Lanes lanes,
                   const T* block, Index pitch) {

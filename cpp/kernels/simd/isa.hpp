@@ -173,7 +173,7 @@ struct Words {
   typedef Word type __attribute__((vector_size(sizeof(Packet<T>))));
 };
 
-// x 2^n for whole n from kVanishingPower to kBias.
+// x 2^n for whole n from kVanishingPower to kBias. One more gives inf.
 template <class T>
 FL_INLINE Packet<T> scale_once(Packet<T> x, Packet<T> n) {
   return x * Packet<T>(typename Words<T>::type(n + (kRounder<T> + kBias<T>)) << kMantissaBits<T>);

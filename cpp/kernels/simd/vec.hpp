@@ -111,8 +111,6 @@ struct Vec {
   FL_UNARY(abs, ei::pabs)
   FL_UNARY(sqrt, ei::psqrt)
   FL_UNARY(rint, ei::print)
-  // Its error is small beside 1, but not beside a result near 0 unless the argument is near 0 too.
-  FL_UNARY(plain_sin, ei::psin)
   FL_OPERATOR(+)
   FL_OPERATOR(-)
   FL_OPERATOR(*)

@@ -39,10 +39,12 @@ def _kernel_for(spec: Spec, title: str) -> Kernel:
         precision=spec.precision,
     )
     support = Interval(*kernel.support)
-    if (support, kernel.class_target) != (spec.target.support, spec.target.classifies):
+    declared = spec.target.support, spec.target.classifies, spec.target.columns
+    if (support, kernel.class_target, kernel.target_count) != declared:
         raise TypeError(
             f"{title} declares {spec.target}, but the kernel {spec.kernel!r} takes a "
-            f"{'class' if kernel.class_target else 'regression'} target in {support}"
+            f"{'class' if kernel.class_target else 'regression'} target in {support}, with "
+            f"{kernel.target_count} column(s)"
         )
     return kernel
 
@@ -360,7 +362,8 @@ class Loss(PicklesByPublicName):
         Raises
         ------
         NotImplementedError
-            If SciPy has no such distribution, as for `MSE`, a mixture or a formula.
+            If the loss has no distribution, as for `MSE`. For a mixture and for `ZeroInflated`,
+            the result is an object of our own with the same methods.
 
         Examples
         --------

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
@@ -41,6 +42,17 @@ def optional_positive(name: str, value: Any) -> float | None:
 
 def fraction(name: str, value: Any) -> float:
     return number(name, value, at_most=1)
+
+
+def strictly_between(low: float, high: float, advice: str = "") -> Callable[[str, Any], float]:
+    def check(name: str, value: Any) -> float:
+        if not low < (value := number(name, value)) < high:
+            raise ValueError(
+                f"{name} must be between {low} and {high}, and neither of them, not {value}{advice}"
+            )
+        return float(value)
+
+    return check
 
 
 def integer(name: str, value: Any) -> int:

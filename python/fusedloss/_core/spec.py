@@ -9,9 +9,9 @@ from fusedloss._core.arrays import Array
 from fusedloss._programs.program import Program
 
 # The function from a distribution's parameter to the output that predicts it.
-Link: TypeAlias = Literal["identity", "log", "logit", "log_softmax", "inverse_softplus"]
+Link: TypeAlias = Literal["identity", "angle", "log", "logit", "log_softmax", "inverse_softplus"]
 # What that parameter does to the distribution.
-Role: TypeAlias = Literal["location", "spread", "shape"]
+Role: TypeAlias = Literal["location", "spread", "shape", "share"]
 
 
 class Output(NamedTuple):
@@ -35,12 +35,13 @@ class Target(NamedTuple):
     """What is observed.
 
     A `"class"` is an index, or a row of probabilities over the classes. `"logits"` are another
-    model's.
+    model's. An `"interval"` is a lower and an upper bound.
     """
 
-    kind: Literal["real", "count", "binary", "class", "logits"]
+    kind: Literal["real", "count", "binary", "class", "logits", "interval"]
     support: Interval = Interval()
     ignore_index: int | None = None  # the label that masks a sample
+    columns: int = 1  # of data; more than one lie along the target's last axis
 
     @property
     def classifies(self) -> bool:
@@ -55,6 +56,7 @@ class Target(NamedTuple):
 REAL = Target("real")
 NON_NEGATIVE = Target("real", Interval(0, math.inf, high_open=True))
 POSITIVE = Target("real", Interval(0, math.inf, low_open=True, high_open=True))
+SHARE = Target("real", Interval(0, 1, low_open=True, high_open=True))
 COUNT = Target("count", NON_NEGATIVE.support)
 BINARY = Target("binary", Interval(0, 1))
 CLASS = Target("class", NON_NEGATIVE.support)
@@ -77,6 +79,7 @@ class Spec:
     )
     likelihood: bool = True  # the value is minus a normalised log density
     smooth: bool = True  # the gradient is continuous
+    sharp: bool = False  # though smooth, it nears a kink as the target's units grow
     exact_gradient: bool = True  # the gradient is that of the value
     has_hessian: bool = True  # `hvp` exists, if the gradient is exact
     least_squares: bool = False  # it is a Gaussian's whose variance is unknown, and left out
@@ -88,6 +91,10 @@ class Spec:
     in_double: bool = False  # it computes in float64, whatever the arrays hold
     # The loss's own options for a table: a row of outputs a sample, and classes counted from 0.
     table_options: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def may_act_kinked(self) -> bool:
+        return self.sharp or not self.smooth
 
     @property
     def has_weightless_class(self) -> bool:

@@ -8,6 +8,8 @@ from numpy.typing import ArrayLike
 
 from fusedloss._core.arrays import Array, as_array, lined_up
 from fusedloss._core.loss import Loss
+from fusedloss._core.spec import REAL, Target
+from fusedloss._fitting.targets import typical_values
 
 EPSILON = float(np.finfo(np.float64).eps)
 _TINY = float(np.finfo(np.float64).tiny)
@@ -23,13 +25,16 @@ def weights_for(shape: tuple[int, ...], sample_weight: ArrayLike | None) -> Arra
 class Sample(NamedTuple):
     """The targets that count, and weights for them that sum to 1."""
 
-    y: Array
+    y: Array  # one typical value for each
     weights: Array
+    target: Array  # as the loss takes it
 
     @classmethod
-    def of(cls, target: Array, sample_weight: ArrayLike | None) -> "Sample":
-        weights = weights_for(target.shape, sample_weight)
-        y, weights = target[weights > 0].astype(np.float64), weights[weights > 0]
+    def of(cls, target: Array, sample_weight: ArrayLike | None, kind: Target = REAL) -> "Sample":
+        """A target with several columns has those on its last axis."""
+        weights = weights_for(target.shape[: -1 if kind.columns > 1 else None], sample_weight)
+        target, weights = target[weights > 0].astype(np.float64), weights[weights > 0]
+        y = typical_values(kind, target)
         if not y.size:
             raise ValueError("there is no sample with a weight above zero to fit")
         if not np.isfinite(y).all():
@@ -38,7 +43,7 @@ class Sample(NamedTuple):
             )
         weights = weights / weights.max()  # so that their sum stays in range
         # A weight that underflowed to 0 would mask its sample.
-        return cls(y, np.maximum(weights / weights.sum(), _TINY))
+        return cls(y, np.maximum(weights / weights.sum(), _TINY), target)
 
     def mean(self, values: Array | None = None) -> float:
         return float(np.sum(self.weights * (self.y if values is None else values)))
@@ -62,17 +67,24 @@ class Sample(NamedTuple):
         return self.or_least_spread(float(unit * np.sqrt(self.mean((deviations / unit) ** 2))))
 
     def quantiles(self, levels: ArrayLike) -> Array:
+        return np.take(self.y, self._at_levels(levels))
+
+    def _at_levels(self, levels: ArrayLike) -> Array:
         order = np.argsort(self.y)
-        positions = np.searchsorted(np.cumsum(self.weights[order]), levels)
-        return np.take(self.y, order.take(positions, mode="clip"))
+        return order.take(np.searchsorted(np.cumsum(self.weights[order]), levels), mode="clip")
+
+    def of_values(self, values: Array) -> "Sample":
+        """With the same weights."""
+        return Sample(values, self.weights, values)
 
     def thinned(self, size: int) -> "Sample":
         """A small sample like this one: evenly spaced quantiles, and both extremes."""
         if len(self.y) <= size:
             return self
         ends = [self.y.argmin(), self.y.argmax()]
-        y = np.append(self.quantiles((np.arange(size) + 0.5) / size), self.y[ends])
-        return Sample.of(y, np.append(np.full(size, 1 / size), self.weights[ends]))
+        rows = np.append(self._at_levels((np.arange(size) + 0.5) / size), ends)
+        weights = np.append(np.full(size, 1 / size), self.weights[ends])
+        return Sample.of(self.y[rows], weights)._replace(target=self.target[rows])
 
 
 class Point(NamedTuple):
@@ -95,7 +107,9 @@ class MeanLoss(NamedTuple):
     sample: Sample
 
     def at(self, x: Array) -> Point:
-        value, grad = self.loss.value_and_grad(x, self.sample.y, sample_weight=self.sample.weights)
+        value, grad = self.loss.value_and_grad(
+            x, self.sample.target, sample_weight=self.sample.weights
+        )
         usable = np.isfinite(value) and np.isfinite(grad).all() and np.isfinite(x).all()
         return Point(x, value if usable else np.inf, grad)
 
@@ -106,14 +120,14 @@ class MeanLoss(NamedTuple):
 
     def curvature(self, x: Array) -> Array:
         """Of each output, or 1 where it is no use as a scale."""
-        _, hess = self.loss.grad_and_hess(x, self.sample.y, sample_weight=self.sample.weights)
+        _, hess = self.loss.grad_and_hess(x, self.sample.target, sample_weight=self.sample.weights)
         return np.where((hess > _TINY) & np.isfinite(hess), hess, 1)
 
     def unsettled(self, point: Point) -> list[int]:
         """The outputs in which the samples' gradients do not cancel. That test has no units."""
-        y, weights = self.sample
+        y, weights, target = self.sample
         outputs = tuple(np.broadcast_to(output, y.shape) for output in point.x)
-        _, grads = self.loss.value_and_grad(outputs, y, sample_weight=weights)
+        _, grads = self.loss.value_and_grad(outputs, target, sample_weight=weights)
         sizes = np.array([np.abs(grad, out=grad).sum() for grad in grads])
         return [p for p, size in enumerate(sizes) if abs(point.grad[p]) > 1e-7 * size]
 

@@ -33,7 +33,7 @@ def _reach(state: State, column: int, unit: float) -> float:
         return unit
     step, shrinking = unit, suffices(unit)
     # Targets that are tied at a kink lose their gradient in no distance at all.
-    limit = _HALVINGS_AT_KINKS if shrinking and not state.loss.spec.smooth else _MOST_DOUBLINGS
+    limit = _HALVINGS_AT_KINKS if shrinking and state.loss.spec.may_act_kinked else _MOST_DOUBLINGS
     for _ in range(limit):
         trial = step / 2 if shrinking else step * 2
         if suffices(trial) != shrinking:
@@ -49,9 +49,8 @@ def _least_curvature(state: State, column: int, *, grad: Array, shortest: float)
     for _ in range(_MOST_DOUBLINGS):
         remains = state.moved(column, -step * np.sign(grad)).grad(column) / grad
         curvature[rows] = 0.99 * np.abs(grad) / step  # never above a parabola's own
-        if (
-            not state.loss.spec.smooth
-        ):  # a quantile is steeper on its far side: take the geometric mean
+        # A quantile is steeper on its far side: take the geometric mean.
+        if state.loss.spec.may_act_kinked:
             curvature[rows] *= np.sqrt(np.fmin(np.fmax(-remains, 1), _STEEPEST))
         farther = np.flatnonzero((remains > 0.01) & np.isfinite(remains))
         if not farther.size:
@@ -71,7 +70,7 @@ def has_kinks(state: State, unit: float) -> bool:
 
     A formula that only clips its outputs, or is a stable softplus, is not smooth and yet has none.
     """
-    if state.loss.spec.smooth:
+    if not state.loss.spec.may_act_kinked:
         return False
     with np.errstate(all="ignore"):
         reach = _reach(state, 0, unit)
@@ -90,7 +89,7 @@ def measured_curvature(state: State, column: int, *, grad: Array, unit: float) -
     """
     with np.errstate(all="ignore"):  # probes may leave the loss's domain
         reach = _reach(state, column, unit)
-        width = 1e-3 * reach if state.loss.spec.smooth else reach
+        width = reach if state.loss.spec.may_act_kinked else 1e-3 * reach
         secant = _secant(state, column, low=-width, high=width)
         floor = _least_curvature(state, column, grad=grad, shortest=4 * reach)
     is_curved = np.isfinite(secant) & (secant >= floor)

@@ -9,6 +9,7 @@ import numpy as np
 
 from fusedloss._core.arrays import Array
 from fusedloss._core.loss import Loss
+from fusedloss._fitting.targets import typical_values
 
 
 class _Map(NamedTuple):
@@ -68,6 +69,11 @@ class State(NamedTuple):
     table: Array  # (samples, outputs), in Fortran order
     y: Array
     weights: Array | None
+
+    @property
+    def typical(self) -> Array:
+        """One number for each sample's target."""
+        return typical_values(self.loss.spec.target, self.y)
 
     def mean_loss(self) -> float:
         outputs = to_outputs(self.table, self.transforms)

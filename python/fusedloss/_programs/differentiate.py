@@ -50,13 +50,13 @@ def tangents(graph: Graph, results: list[int], seeds: dict[int, int]) -> list[in
     return [found.get(position, zero).settled().position for position in results]
 
 
-def is_smooth(nodes: Nodes) -> bool:
+def is_smooth(nodes: Nodes, targets: int) -> bool:
     """Whether no output reaches a kink or a jump. One in the target alone does not count."""
     from_outputs = set()
     for position, node in enumerate(nodes):
         reached = [i for i, source in enumerate(operands(node)) if source in from_outputs]
         if any(i in OPERATIONS[node[0]].kinked_in for i in reached):
             return False
-        if reached or (node[0] == "input" and node[1] > 0):
+        if reached or (node[0] == "input" and node[1] >= targets):
             from_outputs.add(position)
     return True

@@ -30,6 +30,13 @@ class Graph:
             self.nodes.append(node)
         return self._positions[node]
 
+    def include(self, nodes: Nodes) -> int:
+        """Adds another formula's nodes, and returns the position of its result."""
+        moved: list[int] = []
+        for name, *rest in nodes:
+            moved.append(self.add(name, *(rest if name in LEAVES else (moved[i] for i in rest))))
+        return moved[-1]
+
     def constant(self, value: float) -> int:
         return self.add("constant", float(value).hex())
 

@@ -1,8 +1,9 @@
 """The one table of a formula's operations, each of which the kernel has under the same name."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Final, Literal, NamedTuple, TypeAlias
 
 from fusedloss._programs.adjoint import Adjoint
 from fusedloss._programs.graph import Term, op
@@ -75,6 +76,25 @@ def _tanh_slope(g: Adjoint, out: Term, a: Term) -> list[Adjoint | None]:
     return [g.times(out * op("tanh", a) * -2)]
 
 
+def _bell(height: float, width: float) -> Derivative:
+    """For a function whose derivative is height exp(-a^2 / width)."""
+    return lambda g, out, a: [g.times(op("exp", a * a * (-1 / width))).times(a.graph.term(height))]
+
+
+def _i0e(g: Adjoint, out: Term, a: Term) -> list[Adjoint | None]:
+    return [-g.times(out * op("sign", a) * op("bessel_gap", op("absolute", a)))]
+
+
+def _betaln(g: Adjoint, out: Term, a: Term, b: Term) -> list[Adjoint | None]:
+    return [-g.times(op("digamma_step", a, b)), -g.times(op("digamma_step", b, a))]
+
+
+def _digamma_step(g: Adjoint, out: Term, a: Term, b: Term) -> list[Adjoint | None]:
+    at_sum = op("trigamma", a + b)
+    return [g.times(at_sum - op("trigamma", a)), g.times(at_sum)]
+
+
+_SPECIAL: Final = "scipy.special"
 _TABLE = [
     Operation("add", 2, lambda g, out, a, b: [g, g], symbol="+"),
     Operation("subtract", 2, lambda g, out, a, b: [g, -g], symbol="-"),
@@ -91,10 +111,20 @@ _TABLE = [
     Operation("tanh", 1, lambda g, out, a: [g.times(op("tanh_slope", a))]),
     Operation("sin", 1, lambda g, out, a: [g.times(op("cos", a))]),
     Operation("cos", 1, lambda g, out, a: [-g.times(op("sin", a))]),
-    Operation("expit", 1, _expit, module="scipy.special"),
-    Operation("log_expit", 1, _log_expit, module="scipy.special"),
-    Operation("gammaln", 1, lambda g, out, a: [g.times(op("digamma", a))], module="scipy.special"),
-    Operation("xlogy", 2, _xlogy, module="scipy.special"),
+    Operation("expit", 1, _expit, module=_SPECIAL),
+    Operation("log_expit", 1, _log_expit, module=_SPECIAL),
+    Operation("gammaln", 1, lambda g, out, a: [g.times(op("digamma", a))], module=_SPECIAL),
+    Operation("xlogy", 2, _xlogy, module=_SPECIAL),
+    Operation("arctan", 1, lambda g, out, a: [g.over(a * a + 1)]),
+    Operation("arcsinh", 1, lambda g, out, a: [g.over(op("sqrt", a * a + 1))]),
+    Operation("erf", 1, _bell(2 / math.sqrt(math.pi), 1), module=_SPECIAL),
+    Operation("erfc", 1, _bell(-2 / math.sqrt(math.pi), 1), module=_SPECIAL),
+    Operation("ndtr", 1, _bell(1 / math.sqrt(2 * math.pi), 2), module=_SPECIAL),
+    Operation("log_ndtr", 1, lambda g, out, a: [g.times(op("normal_hazard", -a))], module=_SPECIAL),
+    Operation(
+        "i0e", 1, _i0e, module=_SPECIAL
+    ),  # its kink at 0 is the edge of a concentration's range
+    Operation("betaln", 2, _betaln, module=_SPECIAL),
     Operation("absolute", 1, lambda g, out, a: [g.times(op("sign", a))], kinked_in=(0,)),
     Operation("minimum", 2, _minimum, kinked_in=(0, 1)),
     Operation("maximum", 2, _maximum, kinked_in=(0, 1)),
@@ -110,6 +140,15 @@ _TABLE = [
     Operation("multiply_add", 3, lambda g, out, a, b, c: [g.times(b), g.times(a), g], module=None),
     Operation("tanh_slope", 1, _tanh_slope, module=None),
     Operation("digamma", 1, lambda g, out, a: [g.times(op("trigamma", a))], module=None),
-    Operation("trigamma", 1, None, module=None),  # nothing takes a third derivative
+    Operation("digamma_step", 2, _digamma_step, module=None),  # digamma(a + b) - digamma(a)
+    Operation(
+        "normal_hazard", 1, lambda g, out, a: [g.times(op("normal_hazard_slope", a))], module=None
+    ),
+    # 1 - I1 / I0
+    Operation("bessel_gap", 1, lambda g, out, a: [-g.times(op("bessel_bend", a))], module=None),
+    # Nothing takes a third derivative.
+    Operation("trigamma", 1, None, module=None),
+    Operation("normal_hazard_slope", 1, None, module=None),
+    Operation("bessel_bend", 1, None, module=None),
 ]
 OPERATIONS = {operation.name: operation for operation in _TABLE}

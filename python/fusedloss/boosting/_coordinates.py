@@ -21,6 +21,7 @@ from fusedloss.boosting._start import settled
 LONGEST_STEP = 10.0  # on a log or logit scale
 # A shape's information fades as it grows, and its Newton steps would then run far onto a plateau.
 _LONGEST_SHAPE_STEP = 1.0
+_LONGEST_TURN = 1.5  # in radians; a longer step could pass its goal and come round again
 
 
 def outputs_from(
@@ -73,7 +74,10 @@ class Coordinates(NamedTuple):
         # Only the Fisher information of a smooth likelihood makes a Newton step right. A formula's
         # own curvature is its squared gradient, which does not even have the right units.
         is_measured = np.array(
-            [x.link is None or (x.role == "location" and not loss.spec.smooth) for x in declared]
+            [
+                x.link is None or (x.role == "location" and loss.spec.may_act_kinked)
+                for x in declared
+            ]
         )
         distances = {
             p: probing.typical_distance(state, p) for p in np.where(is_measured)[0].tolist()
@@ -81,7 +85,9 @@ class Coordinates(NamedTuple):
         curvature, mean_square = _sizes(state, distances)
         unit: Any = loss.spec.options.get("temperature", 1.0)  # of an output with no units
         scale = np.where(has_units, np.sqrt(mean_square) / curvature, unit)
-        if has_units[0] and not loss.spec.smooth:  # the curvature is mostly that of tied targets
+        if (
+            has_units[0] and loss.spec.may_act_kinked
+        ):  # the curvature is mostly that of tied targets
             scale[0] = distances[0]
         counts = np.where(has_units, 1, _row_counts(state, (unit * curvature) ** 2 / mean_square))
         longest_step = np.where(has_units | is_measured, np.inf, LONGEST_STEP * unit)
@@ -89,6 +95,8 @@ class Coordinates(NamedTuple):
             # A formula most likely lists a location, a spread and then its shapes.
             if output.role == "shape" or (not output.role and column > 1 and not has_units[column]):
                 longest_step[column] = _LONGEST_SHAPE_STEP
+            elif output.link == "angle":
+                longest_step[column] = _LONGEST_TURN
         return cls(
             start=start,
             scale=scale,
@@ -137,7 +145,7 @@ def _scales_of(
         transforms = [_declared_transform(output) for output in declared]
         has_units = [output.link == "identity" for output in declared]
     else:
-        few = Sample.of(data.y, data.weights).thinned(probing.ROWS)
+        few = Sample.of(data.y, data.weights, loss.spec.target).thinned(probing.ROWS)
         columns = range(len(start))
         transforms = [probing.transform_for(loss, few, start=start, column=p) for p in columns]
         has_units = probing.has_units(loss, few)
@@ -160,7 +168,7 @@ def _row_counts(state: State, information: Array) -> Array:
     That is 1, unless the target is mostly at an end of its range, as classes and rare claims are.
     Such a row counts its `information`: p (1 - p) for a class, and the mean for a small count.
     """
-    y = state.y
+    y = state.typical
     is_inside = (y.min() < y) & (y < y.max()) & (not state.loss.spec.target.classifies)
     inside = np.average(is_inside, weights=state.weights)
     return np.asarray(np.clip(information, max(inside, 1e-12), 1))

@@ -38,6 +38,11 @@ class Known(NamedTuple):
         weights = None if weights is None or len(weights) == 0 else np.asarray(weights)
         if found := self._find(labels, data):
             return found[0], found[1] if weights is None else weights
+        if self.targets[0][1].ndim > 1:
+            raise ValueError(
+                "this loss's target has several columns, so a data set's labels must be those that "
+                "Objective.labels gives for it; xgboost.cv, which makes its own, cannot be used"
+            )
         if trains and weights is None and self.weights is not None and np.ptp(self.weights):
             raise ValueError(
                 "this data set's labels are not y_train, as in a fold of xgboost.cv, so "

@@ -29,7 +29,8 @@ class HeldOut:
         self._shapes = coordinates.tail_shapes
         # A spread could always widen to suit one row. So a row is an outlier, and counts no more,
         # once it outweighs all the others: their excess over the median is half a nat each.
-        nat = coordinates.dispersion if coordinates.is_measured[-1] else 1
+        has_own_unit = coordinates.is_measured[-1] or not state.loss.spec.likelihood
+        nat = coordinates.dispersion if has_own_unit else 1
         self._cap_of_nan = nat * _LEAST_CAP
         self._cap = nat * max(_LEAST_CAP, len(state.y) / 2)
         self._weights = state.weights  # with 0 for each outlier

@@ -17,6 +17,7 @@ from fusedloss._fitting.data import Data, counted, in_working_range
 from fusedloss._fitting.outputs import check_fittable
 from fusedloss._fitting.search import best_shift
 from fusedloss._fitting.state import State, Transform
+from fusedloss._fitting.targets import typical_values
 from fusedloss.boosting._coordinates import Coordinates
 from fusedloss.boosting._datasets import Known, Offset, is_xgboost, offset_of
 
@@ -26,11 +27,12 @@ _HASTE = 1.5
 _BLOCK = 1 << 16  # outputs at a time, so that the steps around the kernel stay in cache
 
 
-def _vector(data: ArrayLike, name: str) -> Array:
+def _checked_target(data: ArrayLike, name: str, columns: int) -> Array:
     array = as_array(data, name).astype(np.float64)
-    if array.ndim == 0 or array.size != len(array):
-        raise ValueError(f"{name} must have one number for each row, but has shape {array.shape}")
-    return np.asarray(lined_up(array, 1))
+    if array.ndim == 0 or array.size != len(array) * columns:
+        count = "one number" if columns == 1 else f"{columns} numbers"
+        raise ValueError(f"{name} must have {count} for each row, but has shape {array.shape}")
+    return np.asarray(lined_up(array, 1 if columns == 1 else 2))
 
 
 class Objective(PicklesByPublicName):
@@ -48,7 +50,7 @@ class Objective(PicklesByPublicName):
     loss : Loss
         One that takes its outputs as one array.
     y_train : array of shape (n_samples,)
-        The training target.
+        The training target. If the loss's has several columns, see `labels`.
     sample_weight : array of shape (n_samples,), optional
         Used for the start, and for training data that has no weights of its own.
 
@@ -80,10 +82,10 @@ class Objective(PicklesByPublicName):
         self, loss: Loss, y_train: ArrayLike, sample_weight: ArrayLike | None = None
     ) -> None:
         check_fittable(loss)
-        self.loss, y = loss, _vector(y_train, "y_train")
+        self.loss, y = loss, _checked_target(y_train, "y_train", loss.spec.target.columns)
         self.sample_weight = None
         if sample_weight is not None:
-            self.sample_weight = in_working_range(weights_for(y.shape, sample_weight)).copy()
+            self.sample_weight = in_working_range(weights_for(y.shape[:1], sample_weight)).copy()
         loss.initial_outputs(y, sample_weight)  # checks both, and names a bad row by its place
         data = Data(X=None, y=y, weights=self._masked(y, self.sample_weight), offset=None)
         self._coordinates = Coordinates.of(for_table(loss), counted(data))
@@ -170,9 +172,44 @@ class Objective(PicklesByPublicName):
         >>> objective.xgboost_metric(np.zeros(1), xgb.DMatrix([[0]], y_valid))
         [('nll', 9.0), ('scaled_nll', 4500000.0)]
         """
-        exact = _vector(y, "y")
-        rounded = np.where(np.isnan(exact), 0, exact).astype(np.float32)  # as LightGBM does
+        self.labels(y)
+
+    def labels(self, y: ArrayLike) -> Array:
+        """What to give a data set as its labels, so that this objective finds `y` from them.
+
+        A booster holds one number a row, so a target of several columns, as `Censored` has, needs
+        this. It also does what `remember` does.
+
+        Parameters
+        ----------
+        y : array of shape (n_samples,) or (n_samples, n_columns)
+            The target of a training or a validation set.
+
+        Returns
+        -------
+        ndarray of float32, shape (n_samples,)
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import fusedloss as fl
+        >>> from fusedloss.boosting import Objective
+        >>> bounds = [[1.0, 1.0], [2.0, 4.0], [5.0, np.inf]]
+        >>> Objective(fl.Censored(fl.GaussianNLL()), bounds).labels(bounds).tolist()
+        [1.0, 3.0, 5.0]
+        """
+        kind = self.loss.spec.target
+        exact = _checked_target(y, "y", kind.columns)
+        values = typical_values(kind, exact)
+        rounded = np.where(np.isnan(values), 0, values).astype(np.float32)  # as LightGBM does
+        for labels, known in self.targets:
+            if np.array_equal(known, exact, equal_nan=True):
+                return labels.copy()
+        # Two targets may differ only in what their typical values leave out.
+        while kind.columns > 1 and any(np.array_equal(rounded, x) for x, _ in self.targets):
+            rounded = np.nextafter(rounded, np.float32(np.inf))
         self.targets.append((rounded, exact))
+        return rounded.copy()
 
     def outputs(self, raw_predictions: ArrayLike) -> Array:
         """The loss's outputs for what the booster predicts.

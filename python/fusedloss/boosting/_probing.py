@@ -22,7 +22,7 @@ def transform_for(loss: Loss, sample: Sample, *, start: Array, column: int) -> T
     def loss_at(position: float) -> float:
         trial = start.copy()
         trial[column] = position
-        return float(loss(trial, sample.y, sample_weight=sample.weights))
+        return float(loss(trial, sample.target, sample_weight=sample.weights))
 
     def is_edge(edge: float) -> bool:
         """Whether the loss ends there, or shoots up to where a clip or an epsilon stops it."""
@@ -45,7 +45,7 @@ def typical_distance(state: State, column: int) -> float:
     """The mean distance that a sample must move an output to halve its own gradient."""
     state = state.thinned(8 * ROWS)
     grad = state.grad(column)
-    first = -np.sign(grad) * 1e-3 * min(float(state.y.std()) or 1.0, 1.0)
+    first = -np.sign(grad) * 1e-3 * min(float(state.typical.std()) or 1.0, 1.0)
     steps = line_search(
         state,
         column,
@@ -66,7 +66,8 @@ def typical_distance(state: State, column: int) -> float:
 def has_units(loss: Loss, sample: Sample) -> list[bool]:
     """For each output, whether its size follows the target's, as a mean's does and a log's not."""
     distances = []
-    for y in (sample.y, _SHRUNK * sample.y):
+    is_flag = (sample.target.ndim > 1) & np.isin(sample.target, (0, 1)).all(0)  # such as an event's
+    for y in (sample.target, np.where(is_flag, 1, _SHRUNK) * sample.target):
         try:
             start = loss.initial_outputs(y, sample.weights)
         except ValueError:  # the shrunken target has left the formula's support

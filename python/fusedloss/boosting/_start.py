@@ -23,9 +23,11 @@ def settled(state_at: Callable[[Array], State], best: Array, *, offset: Array | 
             start[column] += best_shift(
                 state, column, first=first, tolerance=1e-9, longest=1e6 * first
             )
+    spec = state_at(start).loss.spec
     for column in columns[1:]:
-        start[column] = edge_of_plateau(state_at(start), column, start[column])
-    if not state_at(start).loss.spec.smooth:
+        if spec.outputs[column].role != "spread":
+            start[column] = edge_of_plateau(state_at(start), column, start[column])
+    if not spec.smooth:
         start = _just_past_the_minimum(state_at, start)
     return start
 

@@ -70,6 +70,10 @@ def _evening(state: State, *, grad: Array, hess: Array, own: Array, at_kinks: bo
     not depend on the target, so the best location stays the same.
     """
     weights = 1.0 if state.weights is None else state.weights
+    if (
+        state.loss.spec.target.kind == "interval"
+    ):  # a censored row's curvature depends on its bounds
+        own = state._replace(y=np.ones_like(state.y)).grad_and_hess()[1][:, 0]
     if state.loss.spec.outputs[0].link is None:
         sizes = _as_predicted(state, (np.abs(grad) if at_kinks else hess) / weights)
     else:

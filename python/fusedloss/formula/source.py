@@ -1,7 +1,7 @@
 """Prints a formula as a lambda that traces to the same formula."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fusedloss._programs.graph import LEAVES, Nodes, operands
@@ -42,10 +42,19 @@ def _call(name: str, arguments: list[_Text]) -> _Text:
 
 
 def source(nodes: Nodes, names: Mapping[int, str]) -> str:
-    """The lambda, whose arguments are the inputs that `names` has.
+    """The lambda, whose arguments are the inputs that `names` has."""
+    return f"lambda {', '.join(names.values())}: {_body(nodes, names)}"
 
-    A value gets a name if it is used twice, lies too deep, or would be computed out of order.
-    """
+
+def source_of_several(results: Sequence[tuple[str | None, Nodes]], names: Mapping[int, str]) -> str:
+    """A lambda that returns a dict if the results have names, and else a list."""
+    parts = [f"{key!r}: " * (key is not None) + _body(nodes, names) for key, nodes in results]
+    opening, closing = "{}" if results and results[0][0] is not None else "[]"
+    return f"lambda {', '.join(names.values())}: {opening}{', '.join(parts)}{closing}"
+
+
+def _body(nodes: Nodes, names: Mapping[int, str]) -> str:
+    """A value gets a name if it is used twice, lies too deep, or would be computed out of order."""
     uses = Counter(i for node in nodes for i in operands(node))
     prefix = "_"
     while any(name.startswith(prefix) for name in names.values()):
@@ -74,5 +83,4 @@ def source(nodes: Nodes, names: Mapping[int, str]) -> str:
         if uses[position] > 1 or texts[position].depth > _MAX_DEPTH:
             name_the_waiting()
 
-    body = f"({', '.join([*steps, texts[-1].code])})[-1]" if steps else texts[-1].code
-    return f"lambda {', '.join(names.values())}: {body}"
+    return f"({', '.join([*steps, texts[-1].code])})[-1]" if steps else texts[-1].code

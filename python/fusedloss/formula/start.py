@@ -33,7 +33,7 @@ def _ranked_starts(loss: Loss, sample: Sample) -> list[Array]:
         for group in itertools.product(guesses, repeat=min(_GROUP, count - first)):
             trial = (*best[:first], *group, *best[first + _GROUP :])
             if trial not in values:
-                value = loss(np.array(trial), sample.y, sample_weight=sample.weights)
+                value = loss(np.array(trial), sample.target, sample_weight=sample.weights)
                 values[trial] = value if np.isfinite(value) else np.inf
         best = min([best, *values], key=lambda trial: values.get(trial, np.inf))
     ranked = sorted(values, key=values.__getitem__)
@@ -57,7 +57,9 @@ def _starts_that_use_every_output(loss: Loss, sample: Sample) -> list[Array]:
     trials[is_location] = sample.quantiles(levels[is_location])
 
     def value(trial: Array) -> float:
-        return float(np.nan_to_num(loss(trial, sample.y, sample_weight=sample.weights), nan=np.inf))
+        return float(
+            np.nan_to_num(loss(trial, sample.target, sample_weight=sample.weights), nan=np.inf)
+        )
 
     def feels_all(trial: Array) -> bool:
         steps = np.multiply.outer([-0.2, 0.2, -std / 5, std / 5], np.eye(count))
@@ -73,7 +75,9 @@ def _starts_that_use_every_output(loss: Loss, sample: Sample) -> list[Array]:
 def _is_spike(loss: Loss, sample: Sample, outputs: Array) -> bool:
     """Whether a component has shrunk onto a row or two, where a mixture's loss has no bound."""
     with np.errstate(all="ignore"):
-        least, low, high = np.quantile(loss(outputs, sample.y, reduction="none"), [0, 0.05, 0.95])
+        least, low, high = np.quantile(
+            loss(outputs, sample.target, reduction="none"), [0, 0.05, 0.95]
+        )
         return bool(low - least > 10 * (high - low))
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -15,6 +15,8 @@ from fusedloss.formula.dtypes import BITWISE_NAMES, FLOAT_EXAMPLES, outcome
 from fusedloss.formula.rewrites import REWRITES
 
 MAX_OPERATIONS = 2000
+
+Named: TypeAlias = tuple[str | None, Nodes]  # one of several results
 
 _TRACEABLE = {*(row.name for row in OPERATIONS.values() if row.module), *REWRITES, *BITWISE_NAMES}
 
@@ -39,7 +41,8 @@ def _constant(value: Any) -> Any:
     if not isinstance(value, int | float | np.bool_ | np.integer | np.floating):
         raise TypeError(
             f"a formula works with its arguments and with single real numbers, not a "
-            f"{type(value).__name__}. Pass what differs between samples as an output"
+            f"{type(value).__name__}. Pass what differs between samples as an output, or as "
+            "data with targets="
         )
     return np.float64(value) if isinstance(value, np.longdouble) else value
 
@@ -177,13 +180,30 @@ class Traced(NDArrayOperatorsMixin):
 
 
 def trace(function: Callable[..., Any], inputs: range) -> Nodes:
-    """The nodes of `function`, whose arguments are these inputs. Input 0 is the target."""
+    """The nodes of `function`, whose arguments are these inputs."""
+    recording, arguments = _stand_ins(inputs)
+    return _nodes_of(function(*arguments), recording)
+
+
+def trace_several(function: Callable[..., Any], inputs: range) -> tuple[Named, ...]:
+    """For a function that returns a sequence, a dict or one number. Only a dict gives names."""
+    recording, arguments = _stand_ins(inputs)
+    found = function(*arguments)
+    if isinstance(found, Mapping):
+        return tuple((str(name), _nodes_of(x, recording)) for name, x in found.items())
+    members = found if isinstance(found, tuple | list) else [found]
+    return tuple((None, _nodes_of(x, recording)) for x in members)
+
+
+def _stand_ins(inputs: range) -> tuple[_Recording, list[Traced]]:
     recording = _Recording()
+    terms = (Term(recording.graph, recording.graph.add("input", i)) for i in inputs)
+    return recording, [Traced(recording, term, FLOAT_EXAMPLES) for term in terms]
+
+
+def _nodes_of(value: Any, recording: _Recording) -> Nodes:
     graph = recording.graph
-    arguments = [
-        Traced(recording, Term(graph, graph.add("input", i)), FLOAT_EXAMPLES) for i in inputs
-    ]
-    result = graph.term(recording.operand(function(*arguments))).position
+    result = graph.term(recording.operand(value)).position
     count = len(recording.written.intersection(graph.needed_by([result])))
     if count > MAX_OPERATIONS:
         raise ValueError(

@@ -13,6 +13,7 @@ from fusedloss._core.options import number
 from fusedloss._core.spec import BINARY, Output, Spec
 from fusedloss._fitting.constants import EPSILON, Sample
 from fusedloss.losses.elementwise import ElementwiseLoss
+from fusedloss.losses.outputs import expit
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -26,6 +27,9 @@ class BinaryCrossEntropy(ElementwiseLoss):
     ----------
     pos_weight : float, default 1.0
         Scales the positive term. It is no part of the mean's denominator.
+    focal_gamma : float, default 0.0
+        Multiplies the loss by (1 - p)^focal_gamma, where p is the probability of the target:
+        y P(1) + (1 - y) P(0).
 
     Examples
     --------
@@ -38,19 +42,20 @@ class BinaryCrossEntropy(ElementwiseLoss):
     """
 
     pos_weight: float = option(1.0, number)
+    focal_gamma: float = option(0.0, number)
 
     def _declare(self) -> Spec:
+        focal = {"focal_gamma": self.focal_gamma} if self.focal_gamma else {}
         return Spec(
-            kernel="binary_fixed",
+            kernel="binary_focal" if focal else "binary_fixed",
             outputs=(Output("logit", link="logit", role="location"),),
             target=BINARY,
-            options={"pos_weight": self.pos_weight},
-            likelihood=self.pos_weight == 1,
+            options={"pos_weight": self.pos_weight, **focal},
+            likelihood=self.pos_weight == 1 and not focal,
         )
 
     def _parameters(self, *outputs: Array) -> dict[str, Array]:
-        with np.errstate(over="ignore"):
-            return {"probabilities": 1 / (1 + np.exp(-outputs[0]))}
+        return {"probabilities": expit(outputs[0])}
 
     def _mode(self, *outputs: Array) -> Array:
         return (outputs[0] > 0).astype(np.intp)
@@ -66,4 +71,7 @@ class BinaryCrossEntropy(ElementwiseLoss):
             return [np.log(EPSILON)]
         if not zeros:
             return [-np.log(EPSILON) + max(np.log(self.pos_weight), 0)]
-        return [np.log(self.pos_weight) + np.log(ones) - np.log(zeros)]
+        plain = np.log(self.pos_weight) + np.log(ones) - np.log(zeros)
+        if not self.focal_gamma:
+            return [plain]
+        return self._refined(sample, [plain / (1 + self.focal_gamma)])

@@ -13,7 +13,7 @@ from fusedloss._core.arrays import Array, as_array
 from fusedloss._core.loss import Loss, option
 from fusedloss._core.options import fraction, integer, number, optional_positive, positive
 from fusedloss._core.spec import CLASS, Spec
-from fusedloss.losses.best_logits import best_under_cap, log_shares
+from fusedloss.losses.best_logits import ConstantLogits
 from fusedloss.losses.class_counts import TargetReader
 from fusedloss.losses.logits import LOGITS_OUTPUT, OfLogits
 
@@ -48,6 +48,7 @@ class Categorical(Loss):
     temperature: float = option(1.0, positive)
     softcap: float | None = option(None, optional_positive)
     z_loss: float = option(0.0, number)
+    focal_gamma: float = option(0.0, number)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -72,6 +73,9 @@ class CrossEntropy(Categorical, OfLogits):
         Then maps them to `softcap * tanh(x / softcap)`.
     z_loss : float, default 0.0
         Adds this multiple of the squared log-sum-exp.
+    focal_gamma : float, default 0.0
+        Multiplies the cross-entropy by (1 - p)^focal_gamma, where p is the label's probability.
+        The target must then be class indices.
     axis : int, default -1
         The logits' axis of classes.
 
@@ -93,11 +97,11 @@ class CrossEntropy(Categorical, OfLogits):
         options["softcap"] = self.softcap or 0  # the kernel's word for none
         unweighted = set(options["class_weight"] or [1]) == {1}
         return Spec(
-            kernel="cross_entropy",
+            kernel="focal_cross_entropy" if self.focal_gamma else "cross_entropy",
             outputs=(LOGITS_OUTPUT,),
             target=CLASS._replace(ignore_index=self.ignore_index),
             options=options | {"axis": self.axis},
-            likelihood=unweighted and self.label_smoothing == 0 and self.z_loss == 0,
+            likelihood=unweighted and not (self.label_smoothing or self.z_loss or self.focal_gamma),
             statistics_kernel="class_statistics",
             table_options={"axis": -1, "ignore_index": -100},
         )
@@ -137,15 +141,13 @@ class CrossEntropy(Categorical, OfLogits):
             classes=None if self.class_weight is None else np.size(self.class_weight),
         )
         counts, denominator = reader.read(as_array(target, "target"), sample_weight).counts()
-        amounts = (1 - self.label_smoothing) * counts + self.label_smoothing * counts.mean()
         class_weight = np.asarray(1.0 if self.class_weight is None else self.class_weight)
         unit = float(class_weight.max()) or 1.0
-        amounts *= class_weight / unit
-        if not amounts.any():
-            raise ValueError("there is no sample with a weight above zero to fit")
-        logits = log_shares(amounts)
-        if self.softcap is not None:
-            # `z_loss` goes by the samples' weights, and the rest of the loss by the amounts.
-            z = self.z_loss * float(denominator / Fraction(unit)) / float(amounts.sum())
-            logits = best_under_cap(logits, cap=self.softcap, z=z)
-        return logits * self.temperature
+        problem = ConstantLogits(
+            counts=counts,
+            class_weight=class_weight / unit,
+            smoothing=self.label_smoothing,
+            cap=self.softcap,
+            z=self.z_loss * float(denominator / Fraction(unit)) if self.softcap else 0,
+        )
+        return problem.best(self.focal_gamma) * self.temperature

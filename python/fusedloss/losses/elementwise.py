@@ -1,19 +1,37 @@
-"""What the losses with one number for a target share."""
+"""What the losses of independent samples share."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fusedloss._core.arrays import Array, as_array
-from fusedloss._core.calls import totals
+from fusedloss._core.calls import plan, totals
 from fusedloss._core.loss import Loss, Outputs
 from fusedloss._core.spec import Spec
 from fusedloss._fitting.constants import Sample, minimise
 from fusedloss.losses.outputs import read_outputs
+
+
+class LocationScale(NamedTuple):
+    """A family of cpp/kernels/losses/location_scale, and how a loss gives its scale."""
+
+    family: str
+    fixed_scale: float | None
+    spread_options: Mapping[str, float] = {}  # for a Gaussian's predicted spread
+
+    def for_kernel(self, spec: Spec, prefix: str = "") -> Spec:
+        """The spec, with this family's kernel of that prefix."""
+        if self.fixed_scale is None:
+            return replace(spec, kernel=prefix + self.family, options=self.spread_options)
+        kernel = f"{prefix}{self.family}_fixed"
+        return replace(
+            spec, kernel=kernel, outputs=spec.outputs[:1], options={"scale": self.fixed_scale}
+        )
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -53,6 +71,10 @@ class ElementwiseLoss(Loss):
 
     def _initial(self, sample: Sample) -> list[float]:
         raise NotImplementedError
+
+    def _as_location_scale(self) -> LocationScale | None:
+        """For the losses that wrap this one. None if it is of no such family."""
+        return None
 
     def _last_parameter(self, outputs: tuple[Array, ...]) -> Array:
         """The parameter that is either fixed or the exponential of the last output."""
@@ -133,7 +155,7 @@ class ElementwiseLoss(Loss):
         Raises
         ------
         NotImplementedError
-            For `MSE` and for a formula.
+            For a loss that is no likelihood, and a formula that was given none.
 
         Examples
         --------
@@ -154,7 +176,7 @@ class ElementwiseLoss(Loss):
         Parameters
         ----------
         target : array_like
-            One number for each sample, in any shape.
+            As in a call of the loss.
         sample_weight : array_like, optional
             As in a call of the loss.
 
@@ -172,7 +194,10 @@ class ElementwiseLoss(Loss):
         target = as_array(target, "target")
         ones = np.ones(len(self.spec.outputs))
         totals(self, ones, target, sample_weight=sample_weight)  # checks both
-        return np.array(self._initial(Sample.of(target, sample_weight)), np.float64)
+        placement = plan(self, ones, target).target
+        assert placement is not None
+        sample = Sample.of(placement.align(target), sample_weight, self.spec.target)
+        return np.array(self._initial(sample), np.float64)
 
     def _split(self, outputs: Outputs, dtype: str | None = None) -> list[Array]:
         """One array for each output, in the samples' shape and by default the loss's dtype."""

@@ -13,7 +13,7 @@ from fusedloss._core.loss import option
 from fusedloss._core.options import positive
 from fusedloss._core.spec import REAL, Output, Spec
 from fusedloss._fitting.constants import Sample
-from fusedloss.losses.elementwise import ElementwiseLoss
+from fusedloss.losses.elementwise import ElementwiseLoss, LocationScale
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -81,6 +81,9 @@ class GaussianNLL(ElementwiseLoss):
 
     def _parameters(self, *outputs: Array) -> dict[str, Array]:
         return {"mean": outputs[0].copy(), "variance": np.full_like(outputs[0], self.variance)}
+
+    def _as_location_scale(self) -> LocationScale:
+        return LocationScale("gaussian", math.sqrt(self.variance))
 
     def _distribution(self, stats: Any, *outputs: Array) -> Any:
         return stats.norm(outputs[0], np.full_like(outputs[0], math.sqrt(self.variance)))

@@ -9,7 +9,7 @@ import numpy as np
 
 from fusedloss._core.arrays import Array
 from fusedloss._core.loss import Loss, Outputs
-from fusedloss._core.softmax import logsumexp, softmax
+from fusedloss._core.softmax import log_softmax, logsumexp, softmax
 from fusedloss._core.spec import REAL, Output, Spec
 from fusedloss._fitting.constants import EPSILON
 from fusedloss.losses.outputs import read_outputs
@@ -80,11 +80,13 @@ class GaussianMixtureNLL(Loss):
             has_hessian=False,
         )
 
-    def _split(self, outputs: Outputs) -> list[Array]:
-        """The three outputs in one shape, and in the loss's dtype."""
+    def _split(self, outputs: Outputs, dtype: str | None = None) -> list[Array]:
+        """The three outputs in one shape, and by default in the loss's dtype."""
         layout, arrays = read_outputs(self, outputs)
         shape = arrays[0].shape  # the others differ only by trailing axes of length 1
-        return [array.astype(layout.value_dtype, copy=False).reshape(shape) for array in arrays]
+        return [
+            array.astype(dtype or layout.value_dtype, copy=False).reshape(shape) for array in arrays
+        ]
 
     def parameters(self, outputs: Outputs) -> dict[str, Array]:
         """The parameters of the components, and the mixture's mean.
@@ -110,6 +112,32 @@ class GaussianMixtureNLL(Loss):
         weights = softmax(logits, -1)
         mean = np.einsum("...m,...m->...", weights, np.where(weights == 0, 0, means))
         return {"mean": mean, "weights": weights, "means": means.copy(), "stds": np.exp(log_stds)}
+
+    def distribution(self, outputs: Outputs) -> Any:
+        """The predicted mixture, in float64. It needs SciPy.
+
+        Parameters
+        ----------
+        outputs : tuple of array_like
+            `(logits, means, log_stds)`, each of shape `(..., M)`.
+
+        Returns
+        -------
+        object
+            With the usual methods of a frozen `scipy.stats` distribution: `pdf`, `logpdf`, `cdf`,
+            `sf`, `ppf`, `isf`, `interval`, `mean`, `median`, `var`, `std`, `support` and `rvs`.
+
+        Examples
+        --------
+        >>> import fusedloss as fl
+        >>> outputs = [[0.0, 0.0]], [[-5.0, 5.0]], [[0.0, 0.0]]
+        >>> fl.GaussianMixtureNLL().distribution(outputs).ppf(0.75).round(4).tolist()
+        [5.0]
+        """
+        from fusedloss.losses.mixed_distributions import GaussianMixture
+
+        logits, means, log_stds = self._split(outputs, "float64")
+        return GaussianMixture(log_softmax(logits, -1), means, np.exp(log_stds))
 
     def mode(self, outputs: Outputs) -> Array:
         """The highest peak of the mixture, which need not be at any component's mean.

@@ -15,7 +15,7 @@ from fusedloss._core.loss import Outputs, option
 from fusedloss._core.options import number
 from fusedloss._core.spec import REAL, Link, Output, Spec
 from fusedloss._fitting.constants import EPSILON, Sample
-from fusedloss.losses.elementwise import ElementwiseLoss
+from fusedloss.losses.elementwise import ElementwiseLoss, LocationScale
 
 HALF_LOG_2PI = 0.9189385332046728
 
@@ -121,6 +121,14 @@ class HeteroscedasticNLL(ElementwiseLoss):
             },
             exact_gradient=self.beta == 0,
         )
+
+    def _as_location_scale(self) -> LocationScale:
+        options = {
+            "link": ("log", "identity", "inverse_softplus").index(_SPREADS[self.spread].link),
+            "power": 2 if self.spread.endswith("std") else 1,
+            "min_variance": self.min_variance,
+        }
+        return LocationScale("gaussian", None, options)
 
     def _check_values(self, outputs: Outputs, samples: tuple[int, ...]) -> None:
         if _SPREADS[self.spread].link == "identity":

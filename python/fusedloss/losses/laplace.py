@@ -12,7 +12,7 @@ from fusedloss._core.loss import option
 from fusedloss._core.options import optional_positive
 from fusedloss._core.spec import REAL, Output, Spec
 from fusedloss._fitting.constants import Sample
-from fusedloss.losses.elementwise import ElementwiseLoss
+from fusedloss.losses.elementwise import ElementwiseLoss, LocationScale
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -55,6 +55,9 @@ class LaplaceNLL(ElementwiseLoss):
     def _parameters(self, *outputs: Array) -> dict[str, Array]:
         location = outputs[0].copy()
         return {"mean": location, "location": location, "scale": self._last_parameter(outputs)}
+
+    def _as_location_scale(self) -> LocationScale:
+        return LocationScale("laplace", self.scale)
 
     def _distribution(self, stats: Any, *outputs: Array) -> Any:
         return stats.laplace(outputs[0], self._last_parameter(outputs))

@@ -231,6 +231,8 @@ class LinearCrossEntropy(AfterLayer, Categorical):
         Then maps them to `softcap * tanh(x / softcap)`.
     z_loss : float, default 0.0
         Adds this multiple of the squared log-sum-exp.
+    focal_gamma : float, default 0.0
+        Multiplies the cross-entropy by (1 - p)^focal_gamma, where p is the label's probability.
     precision : {"highest", "high", "medium"}, optional
         As for `Linear`.
 

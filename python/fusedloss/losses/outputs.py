@@ -16,6 +16,12 @@ from fusedloss._core.spec import Spec
 _last_plans: WeakKeyDictionary[Spec, tuple[object, Plan]] = WeakKeyDictionary()
 
 
+def expit(x: Array) -> Any:
+    """The probability for a logit."""
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(-x))
+
+
 def read_outputs(loss: Loss, outputs: Any) -> tuple[Plan, list[Array]]:
     """The plan for these outputs, and an array for each member that is not None."""
     is_unclear = isinstance(outputs, list) and len(loss.spec.outputs) > 1  # the plan refuses it

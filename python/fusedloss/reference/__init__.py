@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fusedloss.reference import densities, formulas, rows
+from fusedloss.reference import densities, formulas, rows, wrappers
 from fusedloss.reference.rows import log_softmax, logsumexp, softmax
 
 __all__ = ["log_softmax", "logsumexp", "softmax", "value", "value_and_grad"]
@@ -111,12 +111,19 @@ def _dense(x: Any) -> Any:
     )
 
 
+def _columns(loss: Any) -> tuple[int, ...]:
+    """The last axis of a target that has several numbers for each sample."""
+    count = loss.spec.target.columns
+    return (count,) if count > 1 else ()
+
+
 def _terms(loss: Any, target: Any, members: list[Any]) -> rows.Terms:
     name = type(loss).__name__
-    if density := getattr(densities, name, None) or getattr(formulas, name, None):
+    if density := vars(densities).get(name) or vars(wrappers).get(name) or vars(formulas).get(name):
         y = np.asarray(target, np.float64)
-        losses, *grads = density(loss, y, *(_along(x, y.ndim) for x in members))
-        return rows.Terms(losses, np.ones(y.shape), lambda w: [_times(w, g) for g in grads])
+        samples = y.shape[:-1] if _columns(loss) else y.shape
+        losses, *grads = density(loss, y, *(_along(x, len(samples)) for x in members))
+        return rows.Terms(losses, np.ones(samples), lambda w: [_times(w, g) for g in grads])
     if name == "Linear" and type(loss.loss).__name__ == "CrossEntropy":
         return rows.LinearCrossEntropy(loss.loss, np.asarray(target), *members[:3])
     if name == "Linear" and type(loss.loss).__name__ == "KLDivergence":
@@ -137,7 +144,7 @@ def _after_layer(
     outputs[:fed] = np.moveaxis(X @ weight.T, -1, 0)
     outputs += 0 if bias is None else _along(bias, outputs.ndim)
     outputs[0] += 0 if offset is None else offset.reshape(samples)
-    terms = _terms(loss, np.reshape(target, samples), list(outputs))
+    terms = _terms(loss, np.reshape(target, samples + _columns(loss)), list(outputs))
 
     def grads(factor: Any) -> list[Any]:
         g = np.stack(terms.grads(factor)[: len(outputs)], -1).reshape(-1, len(outputs))

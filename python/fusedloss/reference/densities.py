@@ -1,46 +1,11 @@
 """The losses of independent samples. Each returns the value and then each output's gradient."""
 
-import math
 from typing import Any
 
 import numpy as np
 from numpy import exp, log, pi
 
-
-def _lgamma(x: float) -> float:
-    try:
-        return math.lgamma(x)
-    except (ValueError, OverflowError):  # at a pole, or beyond the range of a float
-        return math.inf
-
-
-lgamma = np.vectorize(_lgamma, otypes=[float])
-
-
-def digamma(x: Any) -> Any:
-    """By reflection below 0, the recurrence up to x + 20, and the asymptotic series there."""
-    reflection = np.where(x < 0, pi / np.tan(pi * (x - np.round(x))), 0)
-    x = np.where(x < 0, 1 - x, x)
-    z = x + 20
-    series = (
-        log(z)
-        - 1 / (2 * z)
-        - (1 / 12 - (1 / 120 - (1 / 252 - 1 / (240 * z**2)) / z**2) / z**2) / z**2
-    )
-    return series - sum(1 / (x + k) for k in range(20)) - reflection
-
-
-def softplus(x: Any) -> Any:
-    return np.logaddexp(0, x)
-
-
-def sigmoid(x: Any) -> Any:
-    return exp(-softplus(-x))
-
-
-def times(a: Any, b: Any) -> Any:
-    """a b, where 0 times infinity is 0."""
-    return np.where(a == 0, 0, a * b)
+from fusedloss.reference.special import digamma, lgamma, scaled_bessel, sigmoid, softplus, times
 
 
 def MSE(loss: Any, y: Any, prediction: Any) -> Any:
@@ -52,7 +17,7 @@ def GaussianNLL(loss: Any, y: Any, mean: Any) -> Any:
     return (log(2 * pi * v) + (mean - y) ** 2 / v) / 2, (mean - y) / v
 
 
-def HeteroscedasticNLL(loss: Any, y: Any, mean: Any, s: Any) -> Any:
+def variance_and_slope(loss: Any, s: Any) -> Any:
     v, slope = {
         "log_variance": (exp(s), exp(s)),
         "log_std": (exp(2 * s), 2 * exp(2 * s)),
@@ -61,14 +26,23 @@ def HeteroscedasticNLL(loss: Any, y: Any, mean: Any, s: Any) -> Any:
         "softplus_variance": (softplus(s), sigmoid(s)),
         "softplus_std": (softplus(s) ** 2, 2 * softplus(s) * sigmoid(s)),
     }[loss.spread]
-    v = v + loss.min_variance
+    return v + loss.min_variance, slope
+
+
+def HeteroscedasticNLL(loss: Any, y: Any, mean: Any, s: Any) -> Any:
+    v, slope = variance_and_slope(loss, s)
     z2, factor = (mean - y) ** 2 / v, v**loss.beta
     return (log(2 * pi * v) + z2) / 2, factor * (mean - y) / v, factor * (1 - z2) * slope / (2 * v)
 
 
 def BinaryCrossEntropy(loss: Any, y: Any, x: Any) -> Any:
     a, b = loss.pos_weight * y, 1 - y
-    return times(a, softplus(-x)) + times(b, softplus(x)), b * sigmoid(x) - a * sigmoid(-x)
+    value, grad = times(a, softplus(-x)) + times(b, softplus(x)), b * sigmoid(x) - a * sigmoid(-x)
+    if not (gamma := loss.focal_gamma):
+        return value, grad
+    miss = y * sigmoid(-x) + (1 - y) * sigmoid(x)
+    by_miss = times((1 - 2 * y) * sigmoid(x) * sigmoid(-x), gamma * miss ** (gamma - 1) * value)
+    return miss**gamma * value, miss**gamma * grad + by_miss
 
 
 def PoissonNLL(loss: Any, y: Any, log_mean: Any) -> Any:
@@ -101,3 +75,46 @@ def StudentTNLL(loss: Any, y: Any, location: Any, log_scale: Any, log_df: Any = 
     value = lgamma(v / 2) - lgamma((v + 1) / 2) + log(pi * v) / 2 + log_scale + (v + 1) / 2 * tail
     by_df = v * (digamma(v / 2) - digamma((v + 1) / 2) + tail) + 1 - pull * z
     return value, pull / exp(log_scale), 1 - pull * z, by_df / 2
+
+
+def Quantile(loss: Any, y: Any, quantile: Any) -> Any:
+    slope = np.sign(quantile - y) * np.where(quantile > y, 1 - loss.level, loss.level)
+    return slope * (quantile - y), slope
+
+
+def Huber(loss: Any, y: Any, prediction: Any) -> Any:
+    r, delta = prediction - y, loss.delta
+    return np.where(abs(r) < delta, r**2 / 2, delta * (abs(r) - delta / 2)), r.clip(-delta, delta)
+
+
+def TweedieDeviance(loss: Any, y: Any, log_mean: Any) -> Any:
+    p = loss.power
+    rising, falling = exp((2 - p) * log_mean), times(y, exp((1 - p) * log_mean))
+    value = y ** (2 - p) / ((1 - p) * (2 - p)) - falling / (1 - p) + rising / (2 - p)
+    return 2 * value, 2 * (rising - falling)
+
+
+def BetaNLL(loss: Any, y: Any, x: Any, log_concentration: Any = None) -> Any:
+    c = loss.concentration or exp(log_concentration)
+    a, b = c * sigmoid(x), c * sigmoid(-x)
+    value = lgamma(a) + lgamma(b) - lgamma(c) - (a - 1) * log(y) - (b - 1) * np.log1p(-y)
+    by_a, by_b = digamma(a) - digamma(c) - log(y), digamma(b) - digamma(c) - np.log1p(-y)
+    return value, a * b / c * (by_a - by_b), a * by_a + b * by_b
+
+
+def LogNormalNLL(loss: Any, y: Any, log_median: Any, log_sigma: Any = None) -> Any:
+    sigma = loss.sigma or exp(log_sigma)
+    z = (log(y) - log_median) / sigma
+    return z**2 / 2 + log(y * sigma * np.sqrt(2 * pi)), -z / sigma, 1 - z**2
+
+
+def WeibullNLL(loss: Any, y: Any, log_scale: Any, log_shape: Any = None) -> Any:
+    k = loss.shape or exp(log_shape)
+    z = k * (log(y) - log_scale)
+    return exp(z) - z + log(y / k), k * (1 - exp(z)), z * (exp(z) - 1) - 1
+
+
+def VonMisesNLL(loss: Any, y: Any, location: Any, log_concentration: Any = None) -> Any:
+    k, r = loss.concentration or exp(log_concentration), location - y
+    i0, i1 = scaled_bessel(0, k), scaled_bessel(1, k)
+    return k * (1 - np.cos(r)) + log(2 * pi * i0), k * np.sin(r), k * (i1 / i0 - np.cos(r))

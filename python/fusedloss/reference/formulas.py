@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fusedloss.reference.densities import digamma, lgamma, sigmoid, softplus, times
+from fusedloss.reference import special
+from fusedloss.reference.special import digamma, lgamma, sigmoid, softplus, times
 
 
 def _share(smaller: Any, larger: Any) -> Any:
@@ -18,6 +19,19 @@ def _share(smaller: Any, larger: Any) -> Any:
 
 def _xlogy(a: Any, b: Any) -> Any:
     return np.where(np.isnan(b), np.nan, times(a, np.log(b)))
+
+
+def _i0e(a: Any) -> tuple[Any, Any]:
+    i0, i1 = (special.scaled_bessel(order, np.abs(a)) for order in (0, 1))
+    return i0, np.sign(a) * (i1 - i0)
+
+
+def _betaln(a: Any, b: Any) -> tuple[Any, Any, Any]:
+    return lgamma(a) + lgamma(b) - lgamma(a + b), *(digamma(x) - digamma(a + b) for x in (a, b))
+
+
+def _log_ndtr(a: Any) -> tuple[Any, Any]:
+    return special.log_ndtr(a), np.exp(special.log_normal_density(a) - special.log_ndtr(a))
 
 
 # Each gives an operation's value, and then its partial derivative by each operand.
@@ -49,23 +63,33 @@ _RULES: dict[str, Callable[..., tuple[Any, ...]]] = {
     "expit": lambda a: (sigmoid(a), sigmoid(a) * sigmoid(-a)),
     "log_expit": lambda a: (-softplus(-a), sigmoid(-a)),
     "gammaln": lambda a: (lgamma(a), digamma(a)),
+    "arctan": lambda a: (np.arctan(a), 1 / (1 + a * a)),
+    "arcsinh": lambda a: (np.arcsinh(a), 1 / np.hypot(1, a)),
+    "erf": lambda a: (special.erf(a), 2 / np.sqrt(np.pi) * np.exp(-a * a)),
+    "erfc": lambda a: (special.erfc(a), -2 / np.sqrt(np.pi) * np.exp(-a * a)),
+    "ndtr": lambda a: (special.ndtr(a), np.exp(special.log_normal_density(a))),
+    "log_ndtr": _log_ndtr,
+    "i0e": _i0e,
+    "betaln": _betaln,
     "xlogy": lambda a, b: (_xlogy(a, b), np.log(b), times(a, 1 / b)),
 }
 
 
 def FormulaLoss(loss: Any, y: Any, *outputs: Any) -> Any:
     """The value and then each output's gradient."""
-    inputs = np.broadcast_arrays(y, *outputs)
+    data = [y] if loss.targets == 1 else np.moveaxis(y, -1, 0)
+    inputs = np.broadcast_arrays(*data, *outputs)
+    shape = inputs[0].shape
     values: list[Any] = []
     tangents: list[Any] = []  # of each node, with a first axis over the outputs
     for name, *arguments in loss.nll:
-        tangent = np.zeros((len(outputs), *y.shape))
+        tangent = np.zeros((len(outputs), *shape))
         if name == "constant":
-            value: Any = np.full(y.shape, float.fromhex(arguments[0]))
+            value: Any = np.full(shape, float.fromhex(arguments[0]))
         elif name == "input":
             value = inputs[arguments[0]]
-            if arguments[0] > 0:
-                tangent[arguments[0] - 1] = 1
+            if arguments[0] >= loss.targets:
+                tangent[arguments[0] - loss.targets] = 1
         else:
             value, *partials = _RULES[name](*(values[i] for i in arguments))
             for partial, i in zip(partials, arguments, strict=True):

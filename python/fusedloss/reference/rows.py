@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusedloss.reference.densities import times
+from fusedloss.reference.special import times
 
 
 class Terms(NamedTuple):
@@ -113,8 +113,13 @@ def CrossEntropy(loss: Any, target: Any, logits: Any) -> Terms:
 
     log_p = np.where(unmasked, log_softmax(x), -np.inf)
     z = times(loss.z_loss * w, logsumexp(x))
-    losses = times(z, logsumexp(x)) - times(t, log_p).sum(-1)
-    losses = np.where(np.isnan(x).any(-1), np.nan, losses)
+    losses = -times(t, log_p).sum(-1)
+    if gamma := loss.focal_gamma:
+        own = times(q, log_p).sum(-1)
+        miss = -np.expm1(own)
+        by_own = times(miss, gamma * miss ** (gamma - 2) * np.exp(own) * losses)
+        losses, t = miss**gamma * losses, (miss**gamma)[..., None] * t + times(q, by_own[..., None])
+    losses = np.where(np.isnan(x).any(-1), np.nan, losses + times(z, logsumexp(x)))
     grad = times(times(np.exp(log_p), (t.sum(-1) + 2 * z)[..., None]) - t, slope)
     return Terms(
         times(counts, losses),

@@ -18,7 +18,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _num_samples, check_is_fitted, validate_data
 
-from fusedloss._core.arrays import Array
+from fusedloss._core.arrays import Array, as_array
 from fusedloss._core.calls import for_table
 from fusedloss._core.loss import Loss
 from fusedloss._core.pickling import PicklesByPublicName
@@ -33,10 +33,16 @@ def _is_plain(values: Any) -> bool:
     return type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind in "biuf"
 
 
-def _checked_target(y: Any, rows: int, *, owner: str) -> Array:
+def _checked_target(y: Any, rows: int, *, columns: int, owner: str) -> Array:
     if y is None:
         raise ValueError(f"{owner} requires y to be passed, but the target y is None")
-    if not (_is_plain(y) and (y.dtype.kind != "f" or np.isfinite(y.sum()))):
+    if columns > 1:  # an infinity may be an open bound
+        y = as_array(y, "y").astype(np.float64, copy=False)
+        if y.shape[1:] != (columns,):
+            raise ValueError(f"y has shape {y.shape}, but the loss needs {columns} columns")
+        for row in np.flatnonzero(np.isnan(y).any(1))[:1]:
+            raise ValueError(f"Input y contains NaN: y[{row}] is {y[row].tolist()}")
+    elif not (_is_plain(y) and (y.dtype.kind != "f" or np.isfinite(y.sum()))):
         y = column_or_1d(y, warn=True)
         assert_all_finite(y, input_name="y")
     if len(y) != rows:
@@ -134,7 +140,7 @@ class LikelihoodModel(PicklesByPublicName, BaseEstimator):  # type: ignore[misc]
             self.has_offset_ = offset is not None
             self.has_weights_ = weights is not None and bool((weights != 1).any())
         X = self._features(X, reset=reset, weights=weights)
-        y = _checked_target(y, X.shape[0], owner=type(self).__name__)
+        y = _checked_target(y, X.shape[0], columns=target.columns, owner=type(self).__name__)
         data = Data(X=X, y=y, weights=weights, offset=_per_row(offset, "offset", len(y)))
         if not target.classifies:
             return data._replace(y=self._checked_numbers(y))
@@ -148,8 +154,10 @@ class LikelihoodModel(PicklesByPublicName, BaseEstimator):  # type: ignore[misc]
     def _checked_numbers(self, y: Array) -> Array:
         y = y.astype(np.float64, copy=False)
         low, high, _, _ = self.loss.spec.target.support
-        if (np.isfinite(low) and y.min() <= low) or (np.isfinite(high) and y.max() >= high):
-            ones = np.ones(len(self.loss.output_names))
+        ones = np.ones(len(self.loss.output_names))
+        if y.ndim > 1 or self.loss.spec.outputs[0].link is None:  # its rule is no mere interval
+            self.loss(ones, y)
+        elif (np.isfinite(low) and y.min() <= low) or (np.isfinite(high) and y.max() >= high):
             try:
                 self.loss(ones, [y.min(), y.max()])
             except ValueError:

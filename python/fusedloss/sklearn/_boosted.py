@@ -113,7 +113,8 @@ class BoostedModel(LikelihoodModel):
         X : array, sparse matrix or DataFrame of shape (n_samples, n_features)
             The features, with NaN for a missing one. A DataFrame may have categories and strings.
         y : array of shape (n_samples,)
-            The target. Class labels may be strings.
+            The target, with a second axis for `Censored` or a formula's several data columns.
+            Class labels may be strings.
         sample_weight : array of shape (n_samples,), optional
             Not negative. A row of weight 0 is left out.
         offset : array of shape (n_samples,), optional

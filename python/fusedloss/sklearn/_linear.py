@@ -95,7 +95,8 @@ class LinearModel(LikelihoodModel):
         X : array, sparse matrix or DataFrame of shape (n_samples, n_features)
             The features.
         y : array of shape (n_samples,)
-            The target. Class labels may be strings. For `BinaryCrossEntropy` it may be proportions,
+            The target, with a second axis for `Censored` or a formula's several data columns.
+            Class labels may be strings. For `BinaryCrossEntropy` it may be proportions,
             with their numbers of trials as `sample_weight`.
         sample_weight : array of shape (n_samples,), optional
             Not negative. A row of weight 0 is left out.
@@ -168,7 +169,9 @@ class LinearModel(LikelihoodModel):
             )
         has_classes = self.loss.spec.target.kind == "class"
         output = self.loss.spec.outputs[0 if has_classes else found.output]
-        if output.role in ("shape", "spread") or (output.role is None and found.output > 0):
+        if output.role in ("shape", "spread", "share") or (
+            output.role is None and found.output > 0
+        ):
             return (
                 f"{start}, and there is none: {output.name} runs off to infinity, on some rows or "
                 "all. The distribution's limit there fits as well, so fix that output or share it"

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 import fusedloss
 from fusedloss._core.calls import check_loss
@@ -75,6 +76,10 @@ def statistics(
     if not is_eager and (family := _internals.transform_in_force()):
         raise refusal(family, "statistics")
     text, wanted = _described(loss, names if isinstance(names, str | None) else tuple(names))
+    for x in (*(outputs if isinstance(outputs, tuple) else [outputs]), target):
+        if isinstance(x, Proxy):
+            node = _in_fx_graph(text, wanted, outputs, target)
+            return {name: node[name] for name in wanted.split()}
     call = as_call(without_twin(loss, text), outputs, target, reduction="none")
     if is_eager and not wanted_members(call) and all(type(x) in PLAIN_TYPES for x in call.tensors):
         found = _measured(call, wanted)
@@ -82,6 +87,12 @@ def statistics(
         tensors, form = flatten(call)
         found = _measure(tensors, wanted, *form) if wanted else []
     return dict(zip(wanted.split(), found, strict=True))
+
+
+@torch.fx.wrap
+def _in_fx_graph(text: str, names: str, outputs: Any, target: Any) -> dict[str, Tensor]:
+    """One node of a symbolic trace."""
+    return statistics(from_text(text).loss, outputs, target, names.split())
 
 
 @_internals.constant_when_compiled

@@ -16,12 +16,12 @@ struct AlongVector {
     static constexpr std::array<const char*, 2 * P> kOutputs = {};
 
     template <int... p>
-    FL_INLINE Terms<T, P> at(Vec<T> y, const Vec<T>* x, std::integer_sequence<int, p...>) const {
+    FL_INLINE Terms<T, P> at(auto y, const Vec<T>* x, std::integer_sequence<int, p...>) const {
       return Inner::operator()(y, x[p]...);
     }
 
     template <class... V>
-    FL_INLINE Terms<T, 2 * P> operator()(Vec<T> y, V... arguments) const {
+    FL_INLINE Terms<T, 2 * P> operator()(auto y, V... arguments) const {
       const Vec<T> all[] = {arguments...};
       const Terms<T, P> inner = at(y, all + P, std::make_integer_sequence<int, P>());
       Terms<T, 2 * P> terms;

@@ -13,6 +13,9 @@ constexpr Index kBlock = 2048 / sizeof(T);
 constexpr int kUnroll = isa::kHasFma ? 4 : 2;
 template <class T>
 using Group = Unrolled<T, kUnroll>;
+// For the curvature and the Hessian, whose loops then build in half the time.
+template <class T>
+using HalfGroup = Unrolled<T, kUnroll / 2>;
 
 // A pointer is null where the call has no such array.
 template <class T>
@@ -28,7 +31,8 @@ struct Block {
   Index ahead = 0;  // how many samples ahead to prefetch, if the arrays are not in cache
   const T *weights, *upstream;
   T* values;
-  const T* inputs[1 + kMaxOutputs];  // the target, then the outputs
+  const T* targets[kMaxTargets];
+  const T* outputs[kMaxOutputs];
   T* grads[kMaxOutputs];
   T* curvatures[kMaxOutputs];
 };
@@ -41,8 +45,10 @@ struct BlockEvaluator {
   double (*in_double)(const Block<double>&);
   double cost;  // nanoseconds a sample
   Support support = {};
-  // Sets a flag to 1 for each value of the last output that is an error, in whole vectors.
-  void (*flag_invalid)(const Job&, const double* outputs, Index count, double* flags) = nullptr;
+  // For the rules that `support` cannot state. Each sets a block's values to 1 for the samples
+  // whose target, or whose last output, is an error, and to 0 for the others.
+  void (*flag_targets)(const Block<double>&) = nullptr;
+  void (*flag_outputs)(const Block<double>&) = nullptr;
 };
 
 // The two passes of a Loop.

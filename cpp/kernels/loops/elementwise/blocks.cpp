@@ -95,7 +95,7 @@ class Chunk {
 
   // The block has a bad sample, or else a sum that is huge, infinite or NaN.
   [[gnu::noinline]] void look_closer(Block<double> block, Range samples, Totals& found) const {
-    report(found, check_samples(pass_.job, evaluator_, samples).fault);
+    report(found, check_samples(pass_.job, evaluator_, samples, block.shelf).fault);
     found.value = 0;
     if (faulty(found)) return;
     alignas(64) double weights[kBlock<double>];

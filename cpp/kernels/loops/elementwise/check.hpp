@@ -8,16 +8,28 @@
 namespace fusedloss {
 
 // The first fault among some samples. It reads the call's own arrays, in double.
-inline Totals check_samples(const Job& job, const BlockEvaluator& evaluator, Range samples) {
+inline Totals check_samples(const Job& job, const BlockEvaluator& evaluator, Range samples,
+                            Shelf& shelf) {
   using V = Vec<double>;
-  constexpr Index kPiece = 512;
+  constexpr Index kPiece = 512, kGroup = kLanes<Group<double>>;
+  Scratch scratch(shelf);
+  double *const x = scratch.take<double>((job.target_count + 1) * kPiece), *const flags =
+                                                                               x +
+                                                                               job.target_count *
+                                                                                   kPiece;
+  Block<double> block(job, shelf, 1);
+  for (int c = 0; c < job.target_count; ++c) block.targets[c] = x + c * kPiece;
+  block.outputs[job.output_count - 1] = x;
+  block.values = flags;
+
   Totals totals = kNoTotals;
   for (Index first = samples.first; first < samples.end(); first += kPiece) {
     const Index count = std::min(kPiece, samples.end() - first);
-    alignas(64) double x[kPiece], flags[kPiece];
-    const auto read = [&](const View& view) {
-      V(1).store(x + round_up(count, kLanes<double>) - kLanes<double>);
-      read_samples(job.shape, view, first, count, x);
+    block.count = round_up(count, kGroup);
+    const auto read = [&](const View& view, int columns) {
+      for (int c = 0; c < columns; ++c)
+        Vec<Group<double>>(1).store(x + c * kPiece + block.count - kGroup);
+      read_columns(job.shape, view, {first, count}, columns, x, kPiece);
     };
     const auto report_flagged = [&](Argument argument) {
       V found = 0;
@@ -29,16 +41,20 @@ inline Totals check_samples(const Job& job, const BlockEvaluator& evaluator, Ran
         if (weight != 0) report(totals, job, argument, first + i, x[i]);
       }
     };
-    if (const Support support = evaluator.support; support.rule) {
-      read(job.target);
+    if (evaluator.flag_targets) {
+      read(job.target, job.target_count);
+      evaluator.flag_targets(block);
+      report_flagged(Argument::kTarget);
+    } else if (const Support support = evaluator.support; support.rule) {
+      read(job.target, 1);
       for (Index i = 0; i < count; i += kLanes<double>) {
         keep(outside(support, V::load(x + i)), 1).store(flags + i);
       }
       report_flagged(Argument::kTarget);
     }
-    if (evaluator.flag_invalid) {
-      read(job.outputs[job.output_count - 1]);
-      evaluator.flag_invalid(job, x, count, flags);
+    if (evaluator.flag_outputs) {
+      read(job.outputs[job.output_count - 1], 1);
+      evaluator.flag_outputs(block);
       report_flagged(Argument::kLastOutput);
     }
   }
@@ -47,9 +63,11 @@ inline Totals check_samples(const Job& job, const BlockEvaluator& evaluator, Ran
 
 // The first fault of all.
 inline Fault check_all(const Pass& pass, const BlockEvaluator& evaluator) {
-  if (!evaluator.support.rule && !evaluator.flag_invalid) return kNoTotals.fault;
-  const auto check = [&](Range chunk, const Schedule&) {
-    return check_samples(pass.job, evaluator, chunk);
+  if (!evaluator.support.rule && !evaluator.flag_targets && !evaluator.flag_outputs) {
+    return kNoTotals.fault;
+  }
+  const auto check = [&](Range chunk, const Schedule& own) {
+    return check_samples(pass.job, evaluator, chunk, own.shelf());
   };
   return pass.schedule.sum(usual_chunking({0, pass.job.samples}, 0.15, 512), check).fault;
 }

@@ -16,36 +16,45 @@ FL_INLINE Loss make_loss(const Job& job) {
   }
 }
 
-// `S` is float or double.
-template <template <class> class LossOf, class S,
-          class = std::make_integer_sequence<int, LossOf<S>::kOutputs.size()>>
+// A vector of targets, in the form that the loss takes.
+template <class Loss, class T>
+FL_INLINE auto load_target(const Scalar<T>* first, const Scalar<T>* last) {
+  if constexpr (Loss::kTargets == 1) {
+    return Vec<T>::load(first);
+  } else {
+    return Bounds<T>{Vec<T>::load(first), Vec<T>::load(last)};
+  }
+}
+
+// `T` is a group of float or double registers.
+template <template <class> class LossOf, class T,
+          class = std::make_integer_sequence<int, LossOf<T>::kOutputs.size()>>
 class Elementwise;
 
-template <template <class> class LossOf, class S, int... kOutput>
-class Elementwise<LossOf, S, std::integer_sequence<int, kOutput...>> {
-  using T = Group<S>;
+template <template <class> class LossOf, class T, int... kOutput>
+class Elementwise<LossOf, T, std::integer_sequence<int, kOutput...>> {
+  using S = Scalar<T>;
   using V = Vec<T>;
   using Loss = LossOf<T>;
   static constexpr int P = sizeof...(kOutput), W = kLanes<T>;
 
  public:
   static double evaluate(const Block<S>& block) {
-    if (block.want == Want::kCurvature) return run<Want::kCurvature, false>(block);
-    // The commonest call has a loop of its own, with no branches. The baseline does without.
-    const bool plain = isa::kHasFma && !block.weights && !block.upstream && !block.values &&
+    if (block.want == Want::kCurvature) {
+      return Elementwise<LossOf, HalfGroup<S>>::template run<Want::kCurvature, false>(block);
+    }
+    // The commonest call has a loop of its own, with no branches. The baseline does without, and so
+    // does a loss whose arithmetic hides them.
+    constexpr bool kHasPlain = isa::kHasFma && Loss::kCost < 0.65;
+    const bool plain = kHasPlain && !block.weights && !block.upstream && !block.values &&
                        make_loss<Loss>(block.job).is_plain();
     if (block.want != Want::kGrad) {
-      return plain ? run<Want::kValue, isa::kHasFma>(block) : run<Want::kValue, false>(block);
+      return plain ? run<Want::kValue, kHasPlain>(block) : run<Want::kValue, false>(block);
     }
     const bool wants_all = (block.grads[kOutput] && ...);
-    return plain && wants_all ? run<Want::kGrad, isa::kHasFma>(block)
-                              : run<Want::kGrad, false>(block);
+    return plain && wants_all ? run<Want::kGrad, kHasPlain>(block) : run<Want::kGrad, false>(block);
   }
 
-  // With one loop for every call, which is quicker to build.
-  static double evaluate_with_grad(const Block<S>& block) { return run<Want::kGrad, false>(block); }
-
- private:
   template <Want kWant, bool kPlain>
   [[gnu::noinline]] FL_FLATTEN static double run(const Block<S>& block) {
     constexpr bool kDifferentiates = kWant >= Want::kGrad;
@@ -56,8 +65,8 @@ class Elementwise<LossOf, S, std::integer_sequence<int, kOutput...>> {
     const S* const weights = kPlain ? nullptr : block.weights;
     const S* const upstream = kPlain || kWant != Want::kGrad ? nullptr : block.upstream;
     S* const values = kPlain ? nullptr : block.values;
-    const S* const target = block.inputs[0];
-    const S* const outputs[] = {block.inputs[1 + kOutput]...};
+    const S *const target = block.targets[0], *const last = block.targets[Loss::kTargets - 1];
+    const S* const outputs[] = {block.outputs[kOutput]...};
     S* const grads[] = {block.grads[kOutput]...};
     S* const curvatures[] = {block.curvatures[kOutput]...};
     const Index count = block.count, ahead = block.ahead;
@@ -74,7 +83,8 @@ class Elementwise<LossOf, S, std::integer_sequence<int, kOutput...>> {
             if (kDifferentiates && (kPlain || grad)) prefetch(grad + i + ahead);
           }
         }
-        const V y = V::load(target + i), x[] = {V::load(outputs[kOutput] + i)...};
+        const auto y = load_target<Loss, T>(target + i, last + i);
+        const V x[] = {V::load(outputs[kOutput] + i)...};
         const V weight = weights ? V::load(weights + i) : 1;
         if (gives_up(loss, y, x, weight)) [[unlikely]] {
           return kNaN;
@@ -100,16 +110,19 @@ class Elementwise<LossOf, S, std::integer_sequence<int, kOutput...>> {
       }
       total += sum;
     }
-    return sum_lanes(total) * kUnroll;
+    return sum_lanes(total) * kRegisters<T>;
   }
 
+ private:
   // Whether a sample that counts is bad, or needs double.
-  static FL_INLINE bool gives_up([[maybe_unused]] const Loss& loss, [[maybe_unused]] V y,
+  static FL_INLINE bool gives_up([[maybe_unused]] const Loss& loss, [[maybe_unused]] auto y,
                                  [[maybe_unused]] const V (&x)[P], V weight) {
     [[maybe_unused]] const auto counts = [&](Mask<T> found) FL_ALWAYS {
       return any(found) && any(found & (weight != 0));
     };
-    if constexpr (Loss::kSupport.rule != nullptr) {
+    if constexpr (Loss::kTargets > 1) {
+      if (counts(Loss::invalid_target(y))) return true;
+    } else if constexpr (Loss::kSupport.rule != nullptr) {
       if (counts(outside(Loss::kSupport, y))) return true;
     }
     if constexpr (Loss::kOutputRule != nullptr) {
@@ -123,8 +136,8 @@ class Elementwise<LossOf, S, std::integer_sequence<int, kOutput...>> {
 
   // A mean, because a sum could overflow a float that the double total would hold.
   static FL_INLINE Vec<S> mean_of_registers(V x) {
-    Vec<S> mean = part_of(x, 0) * (1.0 / kUnroll);
-    FL_EACH_REGISTER(if (i > 0) mean = fma(part_of(x, i), 1.0 / kUnroll, mean));
+    Vec<S> mean = part_of(x, 0) * (1.0 / kRegisters<T>);
+    FL_EACH_REGISTER(if (i > 0) mean = fma(part_of(x, i), 1.0 / kRegisters<T>, mean));
     return mean;
   }
 
@@ -136,10 +149,19 @@ class Elementwise<LossOf, S, std::integer_sequence<int, kOutput...>> {
 };
 
 template <class Loss>
-void flag_invalid(const Job& job, const double* outputs, Index count, double* flags) {
-  const Loss loss = make_loss<Loss>(job);
-  for (Index i = 0; i < count; i += kLanes<double>) {
-    keep(loss.invalid(Vec<double>::load(outputs + i)), 1).store(flags + i);
+void flag_targets(const Block<double>& block) {
+  for (Index i = 0; i < block.count; i += kLanes<double>) {
+    const auto y = load_target<Loss, double>(block.targets[0] + i, block.targets[1] + i);
+    keep(Loss::invalid_target(y), 1).store(block.values + i);
+  }
+}
+
+template <class Loss>
+void flag_outputs(const Block<double>& block) {
+  const Loss loss = make_loss<Loss>(block.job);
+  const double* const outputs = block.outputs[block.job.output_count - 1];
+  for (Index i = 0; i < block.count; i += kLanes<double>) {
+    keep(loss.invalid(Vec<double>::load(outputs + i)), 1).store(block.values + i);
   }
 }
 
@@ -148,7 +170,8 @@ constexpr BlockEvaluator evaluator_of(double (*in_float)(const Block<float>&),
                                       double (*in_double)(const Block<double>&)) {
   BlockEvaluator evaluator = {
       .in_float = in_float, .in_double = in_double, .cost = Loss::kCost, .support = Loss::kSupport};
-  if constexpr (Loss::kOutputRule != nullptr) evaluator.flag_invalid = flag_invalid<Loss>;
+  if constexpr (Loss::kTargets > 1) evaluator.flag_targets = flag_targets<Loss>;
+  if constexpr (Loss::kOutputRule != nullptr) evaluator.flag_outputs = flag_outputs<Loss>;
   return evaluator;
 }
 
@@ -163,9 +186,10 @@ template <template <class> class LossOf>
 KernelEntry elementwise(const char* name) {
   using Loss = LossOf<double>;
   static constexpr BlockEvaluator kEvaluator = evaluator_of<Loss>(
-      Elementwise<LossOf, float>::evaluate, Elementwise<LossOf, double>::evaluate);
-  static constexpr BlockEvaluator kAlongVector = evaluator_of<Loss>(
-      nullptr, Elementwise<AlongVector<LossOf>::template Loss, double>::evaluate_with_grad);
+      Elementwise<LossOf, Group<float>>::evaluate, Elementwise<LossOf, Group<double>>::evaluate);
+  using Along = Elementwise<AlongVector<LossOf>::template Loss, HalfGroup<double>>;
+  static constexpr BlockEvaluator kAlongVector =
+      evaluator_of<Loss>(nullptr, Along::template run<Want::kGrad, false>);
 
   Signature signature = {
       .name = name, .operands = {}, .options = {.numbers = Loss::Options::kNames}};
@@ -176,11 +200,19 @@ KernelEntry elementwise(const char* name) {
   signature.operands[P] = {.name = "target",
                            .role = Role::kTarget,
                            .content = Loss::kContent,
-                           .support = Loss::kSupport};
+                           .support = Loss::kSupport,
+                           .columns = Loss::kTargets};
   return {.signature = signature,
           .run = run_loop<kLoopOf<kEvaluator>>,
           .after_layer = run_after_layer<kLoopOf<kEvaluator>>,
           .along_vector = run_loop<kLoopOf<kAlongVector>>};
 }
+
+// `elementwise<WithFixed<Free>::Loss>` is the kernel whose last output is an option instead.
+template <template <class> class Free>
+struct WithFixed {
+  template <class T>
+  using Loss = Fixed<Free<T>>;
+};
 
 }  // namespace fusedloss

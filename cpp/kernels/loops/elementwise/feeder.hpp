@@ -34,9 +34,13 @@ class Feeder {
     block.weights = find(job_.weight);
     block.upstream = find(job_.upstream);
     block.values = find(job_.values);
-    block.inputs[0] = find(job_.target);
+    block.targets[0] = find(job_.target);
+    for (int c = 1; plain && c < job_.target_count; ++c) {
+      plain &= job_.target.column_stride % Index{sizeof(T)} == 0;
+      block.targets[c] = block.targets[c - 1] + job_.target.column_stride / Index{sizeof(T)};
+    }
     for (int p = 0; p < job_.output_count; ++p) {
-      block.inputs[1 + p] = find(job_.outputs[p]);
+      block.outputs[p] = find(job_.outputs[p]);
       block.grads[p] = find(job_.grads[p]);
       block.curvatures[p] = find(job_.curvatures[p]);
     }
@@ -48,7 +52,7 @@ class Feeder {
   void for_each_overwritten(const Use& use) {
     if (!backup_) backup_ = scratch_.take<T>(job_.output_count * std::min(kSpan, job_.samples));
     for (int p = 0; p < job_.output_count; ++p) {
-      if (block.grads[p] == block.inputs[1 + p]) use(block.grads[p], backup_ + p * block.count);
+      if (block.grads[p] == block.outputs[p]) use(block.grads[p], backup_ + p * block.count);
     }
   }
 
@@ -56,7 +60,7 @@ class Feeder {
   // Fails if float cannot hold a target or a weight that counts.
   bool gather(Range samples) {
     const int outputs = job_.output_count;
-    if (!buffers_) buffers_ = scratch_.take<T>((kOutputs + 3 * outputs) * kPitch);
+    if (!buffers_) buffers_ = scratch_.take<T>((first_output() + 3 * outputs) * kPitch);
     samples_ = samples;
     block.count = round_up(samples.count, kGroup);
     if (padded()) pad();
@@ -68,7 +72,7 @@ class Feeder {
       read_window(job_.shape, job_.outputs[0], window(), Lanes::kAcross, output_buffer(0), kPitch);
     }
     for (int p = 0; p < outputs; ++p) {
-      block.inputs[1 + p] = together ? output_buffer(p) : input(job_.outputs[p], output_buffer(p));
+      block.outputs[p] = together ? output_buffer(p) : input(job_.outputs[p], output_buffer(p));
       // Work in place goes through a buffer, so that the block can be done again.
       const bool overwrites = job_.in_place && job_.grads[p].data;
       block.grads[p] = overwrites ? grad_buffer(p) : plain_or(job_.grads[p], grad_buffer(p));
@@ -86,11 +90,12 @@ class Feeder {
 
  private:
   static constexpr Index kPitch = kBlock<T> + kLanes<T>;
-  // The buffers. The outputs' are followed by the gradients' and the curvatures'.
-  enum { kWeights, kValues, kUpstream, kTarget, kOutputs };
+  // The buffers. After the target's come the outputs', the gradients' and the curvatures'.
+  enum { kWeights, kValues, kUpstream, kTarget };
+  int first_output() const { return kTarget + job_.target_count; }
 
   T* buffer(int number) const { return buffers_ + number * kPitch; }
-  T* output_buffer(int p) const { return buffer(kOutputs + p); }
+  T* output_buffer(int p) const { return buffer(first_output() + p); }
   T* grad_buffer(int p) const { return output_buffer(job_.output_count + p); }
   T* curvature_buffer(int p) const { return output_buffer(2 * job_.output_count + p); }
   bool padded() const { return block.count != samples_.count; }
@@ -98,7 +103,7 @@ class Feeder {
 
   // Padding has a weight of 0, and otherwise holds ones, which are in range and never slow.
   void pad() const {
-    for (int number = 0; number < kOutputs + job_.output_count; ++number) {
+    for (int number = 0; number < first_output() + job_.output_count; ++number) {
       Vec<Group<T>>(number != kWeights).store(buffer(number) + block.count - kGroup);
     }
   }
@@ -147,9 +152,10 @@ class Feeder {
   bool gather_target() {
     const View& target = job_.target;
     T* const y = buffer(kTarget);
+    if (job_.target_count > 1) return gather_target_columns();
     if constexpr (kIsFloat<T>) {
       if (target.type == Type::kFloat64) {
-        block.inputs[0] = y;
+        block.targets[0] = y;
         const auto inexact = [&](Wide<T> exact, Index i) FL_ALWAYS {
           const auto rounded = widen(narrow<T>(exact)) != exact;
           return block.weights ? rounded & (widen(Vec<T>::load(block.weights + i)) != 0) : rounded;
@@ -157,9 +163,18 @@ class Feeder {
         return narrow_unless(inexact, target, y);
       }
     }
-    block.inputs[0] = input(target, y);
-    return !kIsFloat<T> || target.type <= Type::kFloat64 || target.item_size <= 2 ||
-           whole_numbers_are_exact(y);
+    block.targets[0] = input(target, y);
+    return whole_numbers_are_exact(y);
+  }
+
+  bool gather_target_columns() {
+    if (kIsFloat<T> && job_.target.type == Type::kFloat64) return false;
+    read_columns(job_.shape, job_.target, samples_, job_.target_count, buffer(kTarget), kPitch);
+    for (int c = 0; c < job_.target_count; ++c) {
+      block.targets[c] = buffer(kTarget + c);
+      if (!whole_numbers_are_exact(block.targets[c])) return false;
+    }
+    return true;
   }
 
   // Reads doubles as floats, and fails if lost(vector of them, its place) holds anywhere.
@@ -182,7 +197,9 @@ class Feeder {
     return !any(found);
   }
 
-  bool whole_numbers_are_exact(const T* y) const {
+  FL_INLINE bool whole_numbers_are_exact(const T* y) const {
+    const View& target = job_.target;
+    if (!kIsFloat<T> || target.type <= Type::kFloat64 || target.item_size <= 2) return true;
     using V = Vec<Group<T>>;
     V largest = 0;
     for (Index i = 0; i < block.count; i += kGroup) {

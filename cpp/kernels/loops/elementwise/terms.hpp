@@ -8,6 +8,7 @@
 // and, where the defaults below do not suit,
 //
 //   kSupport, kContent     which targets are valid, and whether they promote the arithmetic
+//   kTargets               2 for a target of Bounds, with `invalid_target` for its rule
 //   Options                made by FL_OPTIONS, with a constructor that takes them
 //   kOutputRule, invalid   the values of the last output that are an error
 //   is_plain, make_plain   whether the options are the usual ones, and those as constants
@@ -30,10 +31,16 @@ struct Terms {
   Vec<T> hessian[P * (P + 1) / 2];  // the lower triangle, by rows: 00, 10, 11, 20, 21, 22
 };
 
+template <class T>
+struct Bounds {
+  Vec<T> lower, upper;
+};
+
 struct ElementwiseLoss {
   using Options = NoOptions;
   static constexpr Support kSupport = kAnyReal;
   static constexpr Content kContent = Content::kReal;
+  static constexpr int kTargets = 1;
   static constexpr const char* kOutputRule = nullptr;
   bool is_plain() const { return true; }
   void make_plain() {}
@@ -56,6 +63,7 @@ struct Fixed : ElementwiseLoss {
   }();
   static constexpr Support kSupport = Free::kSupport;
   static constexpr Content kContent = Free::kContent;
+  static constexpr int kTargets = Free::kTargets;
   static constexpr double kCost = Free::kCost * 0.7;
   typename Free::Parameter parameter;
 
@@ -63,8 +71,8 @@ struct Fixed : ElementwiseLoss {
       : parameter(Free::Parameter::fixed(std::bit_cast<double>(options))) {}
 
   template <class T, class... V>
-  FL_INLINE Terms<T, P> operator()(Vec<T> y, V... outputs) const {
-    const auto all = Free::terms(y, outputs..., parameter);
+  FL_INLINE Terms<T, P> operator()(auto y, Vec<T> first, V... others) const {
+    const auto all = Free::terms(y, first, others..., parameter);
     Terms<T, P> terms;
     terms.value = all.value;
     for_each_constant<P>([&](auto p) FL_ALWAYS {
@@ -75,11 +83,15 @@ struct Fixed : ElementwiseLoss {
     return terms;
   }
 
-  template <class V, class... Rest>
-    requires requires(V y, Rest... outputs) { Free::needs_double(y, outputs..., y); }
-  FL_INLINE auto needs_double(V y, Rest... outputs) const {
-    return Free::needs_double(y, outputs..., parameter.log);
+  template <class Y, class V, class... Rest>
+    requires requires(Y y, V first, Rest... others) {
+      Free::needs_double(y, first, others..., first);
+    }
+  FL_INLINE auto needs_double(Y y, V first, Rest... others) const {
+    return Free::needs_double(y, first, others..., parameter.log);
   }
+
+  static FL_INLINE auto invalid_target(auto y) { return Free::invalid_target(y); }
 };
 
 }  // namespace fusedloss

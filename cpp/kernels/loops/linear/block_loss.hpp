@@ -22,7 +22,7 @@ class BlockLoss {
         outer_(pass.job),
         loss_(loss),
         capacity_(capacity),
-        buffers_(scratch.take<double>(kBuffers * capacity)) {
+        buffers_(scratch.take<double>((kTargets + outer_.target_count) * capacity)) {
     job_.settings = outer_.settings;
     job_.want = outer_.want;
     job_.in_double = pass.in_double;
@@ -30,6 +30,7 @@ class BlockLoss {
     job_.divides_by_weight = outer_.divides_by_weight;
     job_.divisor = outer_.divisor;
     job_.output_count = outer_.classes ? 1 : outer_.layer_outputs;
+    job_.target_count = outer_.target_count;
     job_.columns = job_.classes = outer_.classes;
     job_.statistic_count = outer_.statistic_count;
     job_.shape.axes = job_.position_shape.axes = 1;
@@ -46,7 +47,7 @@ class BlockLoss {
   // From the outputs of these samples to their gradient.
   Totals run(Range rows, const Schedule& schedule) {
     job_.samples = job_.shape.extent[0] = job_.position_shape.extent[0] = rows.count;
-    read_into(job_.target, outer_.target, rows, buffer(kTargets));
+    read_into(job_.target, outer_.target, rows, buffer(kTargets), job_.target_count);
     read_into(job_.weight, outer_.weight, rows, buffer(kWeights));
     read_into(job_.upstream, outer_.upstream, rows, buffer(kUpstream));
     point(job_.values, outer_.values, rows, buffer(kValues));
@@ -73,14 +74,7 @@ class BlockLoss {
   }
 
  private:
-  enum {
-    kTargets,
-    kWeights,
-    kUpstream,
-    kValues,
-    kStatistics,
-    kBuffers = kStatistics + kMaxStatistics
-  };
+  enum { kWeights, kUpstream, kValues, kStatistics, kTargets = kStatistics + kMaxStatistics };
   double* buffer(int number) const { return buffers_ + number * capacity_; }
 
   static void describe(View& view, void* data, Type type, int item_size, Index stride) {
@@ -105,17 +99,19 @@ class BlockLoss {
     if (!whole.data) return true;
     if (!evenly_spaced(outer_.shape, whole, rows.first, rows.count)) {
       describe(view, spare, Type::kFloat64, sizeof(double), sizeof(double));
+      view.column_stride = capacity_ * sizeof(double);
       return false;
     }
     describe(view, whole.data + offset_of(outer_.shape, whole, rows.first), whole.type,
              whole.item_size, step_of(outer_.shape, whole));
     view.swapped = whole.swapped;
+    view.column_stride = whole.column_stride;
     return true;
   }
 
-  void read_into(View& view, const View& whole, Range rows, double* spare) const {
+  void read_into(View& view, const View& whole, Range rows, double* spare, int columns = 1) const {
     if (point(view, whole, rows, spare)) return;
-    read_samples(outer_.shape, whole, rows.first, rows.count, spare);
+    read_columns(outer_.shape, whole, rows, columns, spare, capacity_);
   }
 
   // Results that point() could not place where they belong.

@@ -103,9 +103,15 @@ class Labels {
   FL_INLINE TargetSums<Rows> sums(const Stats<T*>& stats, Index r, V max,
                                   V inverse_temperature) const {
     const V gap = (max - rows_at(stats.logit, r)) * inverse_temperature;
-    if (kPlain || !class_weights()) return {.total = 1, .mass = 1, .gap_sum = gap, .weight = 1};
+    if (kPlain || !class_weights()) {
+      return {.total = 1, .mass = 1, .gap_sum = gap, .weight = 1, .label_gap = gap};
+    }
     const V mass = rows_at(rows_.mass, r);
-    return {.total = 1, .mass = mass, .gap_sum = times_or_zero(mass, gap), .weight = mass};
+    return {.total = 1,
+            .mass = mass,
+            .gap_sum = times_or_zero(mass, gap),
+            .weight = mass,
+            .label_gap = gap};
   }
 
   // Below the maximum, the label's gradient is the others' less its target. At it, it is replaced.
@@ -114,7 +120,7 @@ class Labels {
     const auto below = rows_at(stats.logit, r) != softmax.max;
     const V leading = smooths ? terms.at_leader - terms.per_class * mass : terms.at_leader;
     keep(below, 1).store(rows_.factor + r);
-    select(below, -terms.per_target * mass, leading).store(rows_.term + r);
+    select(below, -terms.at_label, leading).store(rows_.term + r);
   }
 
   // Writes complete(cell, the first two terms of the gradient, per_row...).

@@ -72,7 +72,8 @@ class CrossEntropyRows {
   }
 
   void finish(const Stats<T*>& stats, Index rows, Totals& totals) const {
-    const bool plain = target_.is_plain() && !smooths() && options_.z_loss == 0;
+    const bool plain =
+        target_.is_plain() && !smooths() && options_.z_loss == 0 && options_.focal_gamma == 0;
     plain ? finish_rows<true>(stats, rows, totals) : finish_rows<false>(stats, rows, totals);
   }
 
@@ -115,7 +116,7 @@ class CrossEntropyRows {
   void finish_rows(const Stats<T*> stats, Index rows, Totals& totals) const {
     const CrossEntropyRows self = *this;  // a copy that no store can alias
     CrossEntropyOptions options = options_;
-    if (kPlain) options.label_smoothing = options.z_loss = 0;
+    if (kPlain) options.label_smoothing = options.z_loss = options.focal_gamma = 0;
     const Want want = pass_.job.want;
     const double classes = pass_.job.classes, scale = pass_.grad_scale / options.temperature;
     const V cooling = inverse_temperature(options);

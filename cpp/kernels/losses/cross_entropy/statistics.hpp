@@ -103,7 +103,7 @@ class ClassStatistics {
     } else if (ranks()) {
       const Plane<T> raw = tile.outputs[0];
       const auto is_above = [=](auto cell, auto label) FL_ALWAYS {
-        return std::array{keep(cell.load(raw, -kInf) > label, 1)};
+        return std::array{keep(!(cell.load(raw, -kInf) <= label), 1)};
       };
       tile.sweep(weights_.live).template fold<Sum, 1>({stats.rank}, is_above, label_logits);
     }
@@ -139,7 +139,8 @@ class ClassStatistics {
       store(kLogSumExp, log_sum_exp);
       store(kMode, rows_at(stats.mode.column, r));
       store(kModeLogProb, select(softmax.empty, -kInf, 0 - log));
-      store(kRank, rows_at(stats.rank, r));
+      // A NaN counts as likelier, so a label whose own logit is one has counted every lane.
+      store(kRank, min(rows_at(stats.rank, r), job_.classes - 1.0));
       overflow.add(r, gap + log + fma(softmax.max, cooling, mean_gap));
       if (job_.want >= Want::kGrad) keep_gradient(r, softmax, gap, mean_gap);
     }
@@ -181,7 +182,7 @@ class ClassStatistics {
       const auto minus_gap = max((x - top) * cooling, kLeastExponent<T>);
       const auto share = exp_nonpositive<true>(minus_gap);
       return std::array{share, keep(x != top, share), share * -minus_gap,
-                        keep(cell.load(raw, -kInf) > label, 1),
+                        keep(!(cell.load(raw, -kInf) <= label), 1),
                         keep(x == top, cell.column_number())};
     };
     tile.sweep(logits.live)

@@ -4,19 +4,35 @@ With x the logits after the temperature and the cap, a row's loss is
 m logsumexp(x) + z logsumexp(x)², plus linear terms. So for p = softmax(x), its Hessian in x is
 
     (m + 2 z logsumexp(x)) (diag(p) - p p') + 2 z p p'.
+
+`focal_gamma` multiplies the first part, C, by F(n), where n is the label's -log p. With d the
+gradient of n and c that of C, m becomes F m + F' C, and the Hessian gains F'' C d d' + F' (d c' + c
+d').
 """
 
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fusedloss._core import calls
 from fusedloss._core.arrays import Array, as_array
 from fusedloss._core.hessians.request import Request
-from fusedloss._core.softmax import logsumexp, softmax
+from fusedloss._core.softmax import log_softmax, logsumexp, softmax
 
 _BLOCK = 1 << 16  # logits at a time, so that NumPy's steps stay in cache
+
+
+class _Rows(NamedTuple):
+    """For each row, with its weight, its upstream gradient and the denominator."""
+
+    mass: Array  # m
+    z: Array
+    labels: Array
+    at_label: Array  # the part of m that smoothing does not spread
+
+    def part(self, rows: slice) -> "_Rows":
+        return _Rows(*(x[rows] for x in self))
 
 
 def of_classes(request: Request) -> Array:
@@ -31,8 +47,8 @@ def of_classes(request: Request) -> Array:
     logits, denominator = table(request.members[0]), request.denominator()
     product = np.zeros(logits.shape, layout.value_dtype)
     if denominator and request.vector[0] is not None:
-        masses, z = _coefficients(request, logits, denominator)
-        vector, live = table(request.vector[0]), (masses != 0) | (z != 0)
+        each = _coefficients(request, logits, denominator)
+        vector, live = table(request.vector[0]), (each.mass != 0) | (each.z != 0)
         by_logits = table(_gradient(request)) if options["softcap"] else None
         size = max(1, _BLOCK // classes)
         with np.errstate(all="ignore"):  # a masked row may hold anything
@@ -40,7 +56,7 @@ def of_classes(request: Request) -> Array:
                 rows = slice(first, first + size)
                 x, v = (a[rows].astype(product.dtype, copy=False) for a in (logits, vector))
                 grad = None if by_logits is None else by_logits[rows]
-                product[rows] = _of_rows(x, v, options, mass=masses[rows], z=z[rows], grad=grad)
+                product[rows] = _of_rows(x, v, options, each=each.part(rows), grad=grad)
         product[~live] = 0
     return request.as_gradient(placement.restore(product.reshape(placement.aligned_shape)), 0)
 
@@ -57,8 +73,7 @@ def _gradient(request: Request) -> Any:
     )[1]
 
 
-def _coefficients(request: Request, logits: Array, denominator: Fraction) -> tuple[Array, Array]:
-    """m and z for each row, with its weight, its upstream gradient and the denominator."""
+def _coefficients(request: Request, logits: Array, denominator: Fraction) -> _Rows:
     layout, options = request.plan, dict[str, Any](request.loss.spec.options)
     assert layout.target is not None
     arguments = request.loss, request.outputs, request.target
@@ -72,13 +87,15 @@ def _coefficients(request: Request, logits: Array, denominator: Fraction) -> tup
     by_class = options["class_weight"]
     by_class = np.ones(logits.shape[1]) if by_class is None else np.asarray(by_class)
     target = layout.target.align(as_array(request.target, "target"))
+    labels = np.zeros(len(live), np.intp)
     with np.errstate(all="ignore"):
         if layout.target.core_axes:
             target = target.reshape(logits.shape)
             own, total = target @ by_class, target.sum(1, np.float64)
             counts = np.where(total == 0, by_class.mean(), own / total)
         else:
-            own = counts = by_class[np.where(live, target.ravel(), 0).astype(np.intp)]
+            labels = np.where(live, target.ravel(), 0).astype(np.intp)
+            own = counts = by_class[labels]
             total = 1
         if smoothing := options["label_smoothing"]:
             unmasked = logits != -np.inf
@@ -86,11 +103,38 @@ def _coefficients(request: Request, logits: Array, denominator: Fraction) -> tup
             own = (1 - smoothing) * own + smoothing * spread_evenly
         factors = factors if upstream is None else factors * upstream
         masses, z = factors * own, factors * options["z_loss"] * counts
-    return np.where(live, masses, 0), np.where(live, z, 0)
+        at_label = factors * (1 - smoothing) * counts
+    return _Rows(np.where(live, masses, 0), np.where(live, z, 0), labels, at_label)
+
+
+def _focused(x: Array, v: Array, options: dict[str, Any], each: _Rows) -> tuple[Array, Array]:
+    """The new m, and the further terms times v."""
+    gamma, at = options["focal_gamma"], (np.arange(len(x)), each.labels)
+    log_p = log_softmax(x.astype(np.float64), 1)
+    p, miss = np.exp(log_p), -np.expm1(log_p[at])
+    aim = np.zeros_like(p)  # the masses of the target
+    if options["label_smoothing"]:
+        by_class = 1.0 if options["class_weight"] is None else np.asarray(options["class_weight"])
+        aim += by_class * (x != -np.inf)
+        aim *= ((each.mass - each.at_label) / aim.sum(1).clip(1e-300))[:, None]
+    aim[at] += each.at_label
+    plain = -np.where(aim == 0, 0, aim * log_p).sum(1)
+
+    # With d over the miss, no factor is a negative power of that.
+    d = np.where(miss[:, None] > 0, p / miss[:, None], 0)
+    d[at] = -1
+    c = each.mass[:, None] * p - aim
+    c[at] = 0
+    c[at] = -c.sum(1)  # it sums to 0, and would cancel at a confident label
+    factor, along_d, along_c = miss**gamma, (d * v).sum(1), (c * v).sum(1)
+    slope = gamma * factor * p[at]
+    by_d = slope * (plain * ((gamma - 1) * p[at] - miss) * along_d + along_c)
+    mass = factor * each.mass + np.where(miss > 0, slope * plain / miss, 0)
+    return mass, by_d[:, None] * d + (slope * along_d)[:, None] * c
 
 
 def _of_rows(
-    logits: Array, v: Array, options: dict[str, Any], *, mass: Array, z: Array, grad: Array | None
+    logits: Array, v: Array, options: dict[str, Any], *, each: _Rows, grad: Array | None
 ) -> Array:
     """`grad` is in the logits, and is needed only under a cap, whose own curvature it weighs."""
     temperature, cap = options["temperature"], options["softcap"]
@@ -104,12 +148,17 @@ def _of_rows(
     product = moved - at_leader
     mean = np.einsum("ij,ij->i", p, product)[:, None]
     product -= mean
+    mass, z, further = each.mass, each.z, None
+    if options["focal_gamma"]:
+        mass, further = _focused(x, moved - at_leader, options, each)
     if options["z_loss"]:
         mass = mass + 2 * z * np.nan_to_num(logsumexp(x, 1), neginf=0)
     product *= mass[:, None].astype(p.dtype)
     if options["z_loss"]:
         product += 2 * z[:, None] * (mean + at_leader)
     product *= p
+    if further is not None:
+        product += further
     if moved is not v:
         product *= slope
     if grad is not None:

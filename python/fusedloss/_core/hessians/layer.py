@@ -52,9 +52,9 @@ def of_layer(request: Request, slopes: Array | None) -> list[Any]:
     denominator, inner = request.denominator(), _inner(spec)
     arguments = request.loss, request.outputs, request.target
     live = calls.live_samples(*arguments, sample_weight=request.sample_weight).ravel()
-    target, weights, upstream = (
-        request.flat(getattr(request, name), name)
-        for name in ("target", "sample_weight", "upstream")
+    target = request.flat_target()
+    weights, upstream = (
+        request.flat(getattr(request, x), x) for x in ("sample_weight", "upstream")
     )
     size = max(_BLOCK // max(layer.width, 1 if is_sparse(layer.X) else depth), _LEAST_ROWS)
     for first in range(0, count if denominator else 0, size):

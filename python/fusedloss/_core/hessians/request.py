@@ -35,6 +35,13 @@ class Request(NamedTuple):
         samples = self.plan.samples
         return np.broadcast_to(lined_up(as_array(per_sample, name), len(samples)), samples).ravel()
 
+    def flat_target(self) -> Array:
+        """A number or a row for each sample."""
+        placement = self.plan.target
+        assert placement is not None
+        aligned = placement.align(as_array(self.target, "target"))
+        return np.asarray(aligned.reshape(-1, *placement.core_shape))
+
     def denominator(self) -> Fraction:
         """It also checks the weights, a class target and the normalizer."""
         found = calls.weigh(self.loss, self.outputs, self.target, sample_weight=self.sample_weight)

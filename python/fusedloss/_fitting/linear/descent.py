@@ -44,8 +44,10 @@ class Scales(NamedTuple):
         if state.loss.spec.target.classifies:
             unit = float(state.loss.spec.options.get("temperature", 1))  # type: ignore[arg-type]
             return cls(curvatures, np.full(len(curvatures), unit), 1.0)
-        is_logarithm = [output.link == "log" for output in state.loss.spec.outputs]
-        units = np.where(is_logarithm, 1, np.sqrt(squares) / curvatures)
+        has_no_units = [
+            output.link in ("log", "logit", "angle") for output in state.loss.spec.outputs
+        ]
+        units = np.where(has_no_units, 1, np.sqrt(squares) / curvatures)
         return cls(curvatures, units, float(squares[0] / curvatures[0]))
 
 
@@ -53,8 +55,8 @@ def row_curvatures(state: State) -> tuple[Array, Array]:
     """Each row's gradient, and a positive curvature for each of its outputs."""
     grad, hess = state.grad_and_hess()
     for column, output in enumerate(state.loss.spec.outputs):
-        if output.link is None or (column == 0 and not state.loss.spec.smooth):
-            unit = float(state.y.std()) or 1.0
+        if output.link is None or (column == 0 and state.loss.spec.may_act_kinked):
+            unit = float(state.typical.std()) or 1.0
             hess[:, column] = measured_curvature(state, column, grad=grad[:, column], unit=unit)
     return grad, hess
 

@@ -129,7 +129,7 @@ def _descend(loss: Loss, data: Data, *, alpha: float, is_shared: Array) -> tuple
         if len(data.y) <= _START_ROWS
         else blocks.sample(without_x, sizes[0] if sizes else _START_ROWS)
     )
-    if np.ptp(few.y) == 0:  # the sample has missed every event
+    if not np.ptp(few.y, axis=0).any():  # the sample has missed every event
         few = counted(without_x)
     start = _start(loss, data, few)
     scales = Scales.of(start)

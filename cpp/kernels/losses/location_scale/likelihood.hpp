@@ -1,0 +1,144 @@
+// The negative log-likelihood of a value that is known, and of one that is known to lie between two
+// bounds. Both are first found for z = (y - location) / scale, with the location in scales.
+#pragma once
+
+#include "kernels/losses/location_scale/laws.hpp"
+#include "kernels/losses/location_scale/scale.hpp"
+
+namespace fusedloss {
+
+// A target as its family sees it.
+template <class T>
+struct Standard {
+  Vec<T> z;
+  Vec<T> log_stretch;  // log dy/dz
+};
+
+template <class Family, class T>
+FL_INLINE Standard<T> standardised(Vec<T> y, Vec<T> location, const Scale<T>& scale) {
+  if constexpr (Family::kOfLogs) {
+    const Log<T> log_y(y);
+    return {-log_y.taken_from(location) * scale.inverse, scale.log + log_y.value()};
+  } else {
+    return {(y - location) * scale.inverse, scale.log};
+  }
+}
+
+template <class T>
+FL_INLINE Terms<T, 2> in_units(const Terms<T, 2>& t, Vec<T> inverse) {
+  return {.value = t.value,
+          .grad = {t.grad[0] * inverse, t.grad[1]},
+          .curvature = {t.curvature[0] * inverse * inverse, t.curvature[1]},
+          .hessian = {t.hessian[0] * inverse * inverse, t.hessian[1] * inverse, t.hessian[2]}};
+}
+
+template <class Law, class T>
+FL_INLINE Terms<T, 2> at_point(Standard<T> y) {
+  const Density<T> d = Law::density(y.z);
+  const Vec<T> mixed = fma(y.z, d.bend, d.slope);
+  return {.value = d.nll + y.log_stretch,
+          .grad = {-d.slope, fma(-y.z, d.slope, 1)},
+          .curvature = {Law::kInformation[0], Law::kInformation[1]},
+          .hessian = {d.bend, mixed, y.z * mixed}};
+}
+
+// Each derivative is a difference between the two ends, which would cancel for a narrow interval.
+// So it is written as the near end's term times a difference of densities, plus the far end's
+// density times a difference of terms. One copy serves all the loops, which keeps the build short.
+template <class Law, class T>
+[[gnu::noinline]] FL_FLATTEN Terms<T, 2> within(const Span<T>& z) {
+  using V = Vec<T>;
+  const Mass<T> m = Law::mass(z);
+  const Ends<T>& ends = m.ends;
+  const V near = keep(m.density != 0, ends.near),
+          pull = ends.sign * m.density * ends.ratio_less_one;
+  V lean = m.lean, by_width = 0, by_rise = 0, by_slope = 0, by_squares = 0;
+  if (ends.any_closed) {
+    const V far = m.density * ends.ratio;
+    lean = select(ends.ratio < 0.5, fma(ends.sign, far, lean), pull + m.slope);
+    by_width = times_or_zero(far, z.width);
+    by_rise = times_or_zero(far, m.rise);
+    by_slope = times_or_zero(by_width, fma(ends.sign, m.rise, m.slope));
+    by_squares = times_or_zero(by_slope, z.lower + z.upper);
+  }
+  const V by_scale = fma(near, pull, by_width), bend = times_or_zero(pull, lean) + by_rise;
+  return {.value = m.nll,
+          .grad = {pull, by_scale},
+          .curvature = {max(bend, 0), by_scale * by_scale},
+          .hessian = {bend, fma(pull, by_width - 1, fma(near, bend, by_slope)),
+                      fma(by_width, fma(2 * near, pull, by_width),
+                          fma(near * near, bend, by_squares - by_scale))}};
+}
+
+template <class FamilyOfY>
+struct Likelihood {
+  using Family = FamilyOfY;
+  static constexpr Support kSupport = Family::kOfLogs ? kPositive : kAnyReal;
+  static constexpr int kTargets = 1;
+  static constexpr double kCost = 0.7;
+
+  template <class T>
+  static FL_INLINE Terms<T, 2> terms(Vec<T> y, Vec<T> location, const Scale<T>& scale) {
+    return in_units(at_point<typename Family::Law>(standardised<Family>(y, location, scale)),
+                    scale.inverse);
+  }
+};
+
+template <class FamilyOfY>
+struct Censored {
+  using Family = FamilyOfY;
+  using Law = typename Family::Law;
+  static constexpr Support kSupport =
+      Family::kOfLogs ? Support{.rule =
+                                    "be a lower bound of 0 or more, or -inf, and then a positive "
+                                    "upper bound that is no less, not both inf",
+                                .low = 0}
+                      : Support{.rule =
+                                    "be a lower bound and then an upper bound that is no less, and "
+                                    "not the same infinity twice"};
+  static constexpr int kTargets = 2;
+  static constexpr double kCost = 2.0;
+  static constexpr double kFloor = Family::kOfLogs ? 0 : -kInf;
+
+  template <class T>
+  static FL_INLINE Mask<T> invalid_target(Bounds<T> y) {
+    const Mask<T> is_empty = (y.lower > y.upper) | (y.lower == kInf) | (y.upper <= kFloor);
+    return Family::kOfLogs ? is_empty | ((y.lower < 0) & (y.lower > -kInf)) : is_empty;
+  }
+
+  template <class T>
+  static FL_INLINE Terms<T, 2> terms(Bounds<T> y, Vec<T> location, const Scale<T>& scale) {
+    using V = Vec<T>;
+    const Mask<T> open_below = y.lower <= kFloor, open_above = y.upper == kInf;
+    const Mask<T> is_exact = y.lower == y.upper, says_nothing = open_below & open_above;
+    const V bound = select(open_below, select(open_above, 1, y.upper), y.lower);
+    const Standard<T> first = standardised<Family>(bound, location, scale);
+    Span<T> z = {select(open_below, -kInf, first.z), select(open_below, first.z, kInf), kInf};
+    V trouble = 0;
+    if (const Mask<T> closed = !(open_below | open_above | is_exact); any(closed)) {
+      const V apart = y.upper - y.lower;
+      const V upper = standardised<Family>(y.upper, location, scale).z;
+      const V width = (Family::kOfLogs ? log1p(apart / y.lower) : apart) * scale.inverse;
+      z.upper = select(closed, upper, z.upper);
+      z.width = select(closed, select(width < kInf, width, upper - z.lower), kInf);
+      // A NaN bound gives a NaN. In float that also has a width near underflow done in double.
+      trouble = keep(closed & !(width > (kIsFloat<T> ? 1e-12 : -1)), kNaN);
+    }
+    const Terms<T, 2> point = at_point<Law>(first), span = within<Law>(z);
+    const V nothing = keep(first.z != first.z, kNaN);
+    const auto pick = [&](V if_exact, V otherwise) FL_ALWAYS {
+      return select(is_exact, if_exact, select(says_nothing, nothing, otherwise));
+    };
+    Terms<T, 2> terms;
+    terms.value = pick(point.value, span.value) + trouble;
+    for_each_constant<2>([&](auto p) FL_ALWAYS {
+      terms.grad[p] = pick(point.grad[p], span.grad[p]);
+      terms.curvature[p] = pick(point.curvature[p], span.curvature[p]);
+    });
+    for_each_constant<3>(
+        [&](auto i) FL_ALWAYS { terms.hessian[i] = pick(point.hessian[i], span.hessian[i]); });
+    return in_units(terms, scale.inverse);
+  }
+};
+
+}  // namespace fusedloss
