@@ -43,6 +43,9 @@ function(add_kernels isa)
   # Without contraction, the value has the same bits whether or not the gradient is wanted.
   target_compile_options(${target} PRIVATE ${ARGN} -ffp-contract=off -fno-math-errno
                          -fno-trapping-math -Wno-ignored-attributes)
+  # By default GCC spends long on searches that leave the code as it is. At 80, the code is worse.
+  target_compile_options(${target} PRIVATE
+                         $<$<CXX_COMPILER_ID:GNU>:--param=sccvn-max-alias-queries-per-access=200>)
   if(APPLE)
     target_link_options(${target} PRIVATE LINKER:-exported_symbol,_fusedloss_kernels)
   else()

@@ -58,6 +58,7 @@ bench: install
 	$(BENCH) --filter '^(cross-entropy|regression)' --every 5 --out --output results/6-out.json
 	$(BENCH) --regression --output results/7-regression.json
 	$(BENCH) --language --output results/8-language.json
-	$(BENCH).report results/[1-8]-*.json
+	$(BENCH) --specialised --output results/9-specialised.json
+	$(BENCH).report results/[1-9]-*.json
 	$(BENCH).accuracy
 	$(BENCH).boosting

@@ -16,6 +16,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--random", type=int, metavar="SEED", help="draw shapes from this seed")
     parser.add_argument("--regression", action="store_true", help="fits, log densities and hvp")
     parser.add_argument("--language", action="store_true", help="small pretrained language models")
+    parser.add_argument("--specialised", action="store_true", help="claims, lifetimes, scores, ...")
     parser.add_argument("--dtype", default="float32", choices=["float32", "float64"])
     parser.add_argument("--threads", type=int, help="CPUs for every contender; by default, all")
     parser.add_argument("--avx2", action="store_true", help="hold every contender to AVX2")
@@ -55,6 +56,7 @@ def main() -> None:
         large,
         regression,
         report,
+        specialised,
         steps,
     )
 
@@ -65,6 +67,7 @@ def main() -> None:
         cases = [*kernels.random_cases(options), *front_ends.random_cases(options)]
     cases = [*regression.cases(options)] if options.regression else cases
     cases = [*language.cases(options)] if options.language else cases
+    cases = [*specialised.cases(options)] if options.specialised else cases
     cases = [case for case in cases if re.search(options.filter, f"{case.group}/{case.name}")]
     if options.quick:
         cases = [case for case in cases if not case.slow]

@@ -10,9 +10,8 @@ import numpy as np
 
 from bench import peers
 from bench.contest import OURS, Case, Contender, Contest
-from bench.kernels import classes, random_shape, samples
+from bench.kernels import COMMON, classes, random_shape, samples
 from bench.peers import Problem
-from tests.catalogue import ELEMENTWISE
 
 DROP_INS = ["cross_entropy", "mse_loss", "gaussian_nll_loss", "binary_cross_entropy_with_logits"]
 
@@ -265,7 +264,7 @@ def random_cases(options: Namespace) -> Iterator[Case]:
     rng = np.random.default_rng(options.random + 1)
     for group, build in {"torch": module, "JAX": in_jax, "Dask": in_dask}.items():
         for _ in range(4):
-            shape, name = random_shape(rng), rng.choice([entry.name for entry in ELEMENTWISE])
+            shape, name = random_shape(rng), rng.choice([entry.name for entry in COMMON])
             n = int(np.exp(rng.uniform(5, 16)))
             yield Case(
                 f"random, through {group}",

@@ -12,8 +12,9 @@ from bench import peers
 from bench.contest import OURS, STREAM, Case, Contender, Contest
 from bench.peers import Problem
 from bench.stream import streaming
-from tests.catalogue import BY_NAME, ELEMENTWISE
+from tests.catalogue import BINOMIAL, BY_NAME, ELEMENTWISE, SPECIALISED
 
+COMMON = [entry for entry in ELEMENTWISE if entry not in (*SPECIALISED, BINOMIAL)]
 WIDTHS = [2, 3, 5, 10, 16, 17, 32, 100, 257, 1000, 32_000, 50_257, 151_936]
 ELEMENTS = [2**16, 2**21, 2**24]  # with the gradient: in L2, in L3, and in neither
 GAUSSIAN_FORMULA = fl.from_formula(
@@ -192,7 +193,7 @@ def cases(options: Namespace) -> Iterator[Case]:
                 yield from add("regression", label, partial(samples, dtype, name, 2**power, form))
     others = [
         entry.name
-        for entry in ELEMENTWISE
+        for entry in COMMON
         if entry.timed and entry.name not in ("mse", "heteroscedastic")
     ]
     for power in (8, 16, 22):
@@ -235,5 +236,5 @@ def random_cases(options: Namespace) -> Iterator[Case]:
             f"cross-entropy {_text(shape)} {variant}".strip(),
             partial(classes, options.dtype, *shape, **VARIANTS.get(variant, {})),
         )
-        name, n = rng.choice([entry.name for entry in ELEMENTWISE]), int(np.exp(rng.uniform(3, 16)))
+        name, n = rng.choice([entry.name for entry in COMMON]), int(np.exp(rng.uniform(3, 16)))
         yield from add("random", f"{name} {n:,}", partial(samples, options.dtype, name, n))

@@ -69,6 +69,9 @@ def torch_loss(problem: Problem) -> Callable[..., Any]:
             x = _softened(loss, torch.tanh, x)
             if x.dim() > 2 and loss.axis == -1:
                 x, y = x.flatten(0, -2), y.flatten()
+            if loss.focal_gamma:
+                nll = F.cross_entropy(x, y, reduction="none")
+                return _mean((1 - torch.exp(-nll)) ** loss.focal_gamma * nll, w)
             value = F.cross_entropy(
                 x,
                 y,
@@ -86,8 +89,10 @@ def torch_loss(problem: Problem) -> Callable[..., Any]:
             return _mean(_mixture(xp, torch.logsumexp, y, *outputs), w)
         if w is None and isinstance(loss, fl.MSE):
             return F.mse_loss(x, y)
-        if w is None and isinstance(loss, fl.BinaryCrossEntropy) and loss.pos_weight == 1:
+        if w is None and loss == fl.BinaryCrossEntropy():
             return F.binary_cross_entropy_with_logits(x, y)
+        if w is None and isinstance(loss, fl.Huber):
+            return F.huber_loss(x, y, delta=loss.delta)
         return _mean(problem.textbook(xp, y, *problem.members(outputs)), w)
 
     return function
@@ -142,6 +147,8 @@ def jax_loss(problem: Problem, one_hot: bool = False) -> Callable[..., Any]:
             losses = jax.nn.logsumexp(x, loss.axis) - jnp.where(hot, x, 0).sum(loss.axis)
         else:
             losses = optax.softmax_cross_entropy_with_integer_labels(x, y, loss.axis)
+        if loss.focal_gamma:
+            losses *= (1 - jnp.exp(-losses)) ** loss.focal_gamma
         losses = losses if c is None else losses * c[y]
         if e := loss.label_smoothing:
             log_p = jax.nn.log_softmax(x)

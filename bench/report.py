@@ -29,6 +29,7 @@ PACKAGES = [
     "xgboost-cpu",
     "ngboost",
     "transformers",
+    "scoringrules",
 ]
 
 

@@ -35,6 +35,15 @@ class Entry(NamedTuple):
     outputs: Callable | None = None  # (rng, shape) to a tuple; by default, standard normal
     timed: bool = True
 
+    def observed(self, values):
+        """A valid target that rises with these values, which are positive if they must be."""
+        values = np.asarray(values)
+        if self.target is shares:
+            return (values + 0.5) / (values + 2)
+        if self.target is trials:
+            return np.stack([values, np.maximum(values, 8)], -1)
+        return np.stack([values, values], -1) if self.loss.spec.target.columns > 1 else values
+
     def draw(self, rng, shape, dtype=np.float64):
         """A tuple of outputs and a target, for samples of this shape."""
         shape = (shape,) if isinstance(shape, int) else shape
@@ -57,6 +66,10 @@ def counts(rng, shape):
 
 def amounts(rng, shape):
     return rng.gamma(2, 1, shape)
+
+
+def inflated(rng, shape):
+    return rng.negative_binomial(4, 0.4, shape) * 1.0 * (rng.random(shape) < 0.7)
 
 
 def claims(rng, shape):
@@ -237,13 +250,13 @@ WRAPPERS = [
     Entry(
         "zero_inflated_poisson",
         fl.ZeroInflated(fl.PoissonNLL()),
-        counts,
+        inflated,
         book.zero_inflated(poisson),
     ),
     Entry(
         "zero_inflated_negative_binomial",
         fl.ZeroInflated(fl.NegativeBinomialNLL()),
-        counts,
+        inflated,
         book.zero_inflated(negative_binomial),
     ),
     Entry(

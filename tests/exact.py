@@ -90,6 +90,8 @@ def elementwise(entry, y, outputs):
             return abs(output)
         if getattr(loss, "focal_gamma", 0):
             return 1 + abs(output)
+        if name == "log_scale" and hasattr(loss, "shape"):  # a Weibull's
+            return 1 + abs(output - mp.log(y))
         return 1 + abs(output) + abs(mp.log(y or 1)) if hasattr(loss, "power") else 1
 
     nudges = [*map(nudge, loss.output_names, x)]

@@ -5,6 +5,7 @@ import pytest
 from scipy.special import gammaln
 
 import fusedloss as fl
+from tests.catalogue import BINOMIAL, shares
 
 lgb = pytest.importorskip("lightgbm")
 xgb = pytest.importorskip("xgboost")
@@ -25,6 +26,16 @@ def booster(library, **settings):
 def noisy(rng, n):
     X = rng.random((n, 3))
     return X, 4 * X[:, 0] + np.exp(2 * X[:, 1] - 2) * rng.standard_normal(n)
+
+
+def raised(entry, rng, high):
+    """A target for this loss, which is larger in the rows that are `high`."""
+    y = entry.draw(rng, len(high))[1]
+    if entry.loss.spec.target.classifies:
+        return np.maximum(y > 0.5, high)
+    if entry.target is shares:
+        return np.where(high, np.sqrt(y), y * y)
+    return (y.T + 3 * high).T if entry is not BINOMIAL else y + 20 * high[:, None]
 
 
 def first_output(outputs):

@@ -21,9 +21,8 @@ WITH_A_SPREAD = [HET, fl.LaplaceNLL(), fl.StudentTNLL(), fl.GammaNLL()]
 @each(ELEMENTWISE)
 @may_not_converge
 def test_every_loss_is_boosted(entry, library, rng):
-    X, y = rng.random((600, 2)), entry.draw(rng, 600)[1]
-    high = X[:, 0] > 0.5
-    y = (y > 0.5) | high if entry.loss.spec.target.classifies else y + 3 * high
+    X = rng.random((600, 2))
+    y = cases.raised(entry, rng, X[:, 0] > 0.5)
     trees = booster(library, n_estimators=30)
     model = BoostedModel(entry.loss, trees, n_iter_no_change=5, random_state=0)
     model.fit(X[:400], y[:400])
@@ -41,6 +40,10 @@ def test_every_loss_is_boosted(entry, library, rng):
         fl.LaplaceNLL(),
         fl.StudentTNLL(df=4),
         fl.StudentTNLL(),
+        fl.Huber(),
+        fl.Quantile(),
+        fl.CRPS(fl.GaussianNLL()),
+        fl.CRPS(HET),
         cases.HUBER,
         cases.PSEUDO_HUBER,
         cases.pinball(0.5),

@@ -11,7 +11,7 @@ import fusedloss as fl
 from fusedloss.boosting import Objective
 from tests.boosting import cases
 from tests.boosting.cases import lgb, xgb
-from tests.catalogue import ELEMENTWISE, FORMULAS, VARIANCES
+from tests.catalogue import BINOMIAL, ELEMENTWISE, FORMULAS, VARIANCES
 from tests.helpers import assert_close, assert_same, each
 
 
@@ -66,17 +66,12 @@ def train(request):
     return request.param
 
 
-@each([entry for entry in ELEMENTWISE if entry.timed] + FORMULAS)
+@each([entry for entry in ELEMENTWISE if entry.timed] + FORMULAS + [BINOMIAL])
 def test_every_loss_learns(entry, train, rng):
     X = rng.random((400, 2))
-    y = entry.draw(rng, 400)[1]
-    y = (
-        np.maximum(y, X[:, 0] > 0.5)
-        if entry.loss.spec.target.classifies
-        else y + 3 * (X[:, 0] > 0.5)
-    )
+    y = cases.raised(entry, rng, X[:, 0] > 0.5)
     objective, weights = Objective(entry.loss, y), rng.uniform(0.5, 2, 400)
-    outputs, reported = train(objective, X, y, weights, rounds=15, rate=0.1)
+    outputs, reported = train(objective, X, objective.labels(y), weights, rounds=15, rate=0.1)
     assert reported == pytest.approx(entry.loss(outputs, y, sample_weight=weights), abs=1e-5)
     assert reported < entry.loss(entry.loss.initial_outputs(y), y, sample_weight=weights) - 0.05
 

@@ -44,7 +44,7 @@ def quantile(level):
         {"objective": "reg:quantileerror", "quantile_alpha": level},
     )
     metric = partial(metrics.mean_pinball_loss, alpha=level)
-    return Kind(real, [cases.pinball(level)], params, metric)
+    return Kind(real, [fl.Quantile(level=level), cases.pinball(level)], params, metric)
 
 
 KINDS = {
@@ -56,7 +56,10 @@ KINDS = {
         metrics.mean_absolute_error,
     ),
     "huber": Kind(
-        real, [cases.HUBER], own("huber", None, alpha=1), lambda y, p: cases.huber(y, p).mean()
+        real,
+        [fl.Huber(), cases.HUBER],
+        own("huber", None, alpha=1),
+        lambda y, p: cases.huber(y, p).mean(),
     ),
     "pseudo-huber": Kind(
         real,
@@ -82,7 +85,7 @@ KINDS = {
     ),
     "tweedie": Kind(
         lambda rng, signal: rng.gamma(rng.poisson(np.exp(signal - 0.5)), 50 * np.exp(signal)),
-        [cases.TWEEDIE],
+        [fl.TweedieDeviance(), cases.TWEEDIE],
         own("tweedie", "reg:tweedie"),
         deviance(1.5),
         np.exp,

@@ -16,6 +16,8 @@ IN_UNITS = {
     **{name: BY_NAME[name].loss for name in ["laplace", "laplace_fixed", "formula_two_outputs"]},
     **{name: BY_NAME[name].loss for name in ["student_t", "student_t_fixed"]},
     **{spread: fl.HeteroscedasticNLL(spread=spread) for spread in VARIANCES},
+    **{name: BY_NAME[name].loss for name in ["quantile", "crps_heteroscedastic", "crps_laplace"]},
+    **{name: BY_NAME[name].loss for name in ["censored_heteroscedastic", "censored_laplace"]},
     "beta": fl.HeteroscedasticNLL(beta=0.5),
     "squared": cases.SQUARED,
     "absolute": cases.ABSOLUTE,
@@ -27,6 +29,9 @@ IN_UNITS = {
 }
 ON_A_LOG_SCALE = {
     **{name: BY_NAME[name].loss for name in ["poisson", "gamma", "gamma_fixed"]},
+    **{name: BY_NAME[name].loss for name in ["log_normal", "weibull", "tweedie_power"]},
+    **{name: BY_NAME[name].loss for name in ["censored_log_normal", "censored_weibull"]},
+    "crps_log_normal": BY_NAME["crps_log_normal"].loss,
     "poisson formula": cases.POISSON,
     "gamma formula": cases.GAMMA,
     "tweedie": cases.TWEEDIE,
@@ -45,6 +50,8 @@ def locations(name, outputs):
 
 
 def assert_free_of_units(name, fit, X, y):
+    if name.startswith("censored"):
+        y = np.column_stack([y.clip(None, 14.5), np.where(y > 14.5, np.inf, y)])
     plain = locations(name, fit(y))
     assert np.std(plain - 10 * X[:, 0]) < 0.5
     for unit in (1e-4, 1e4):
@@ -70,8 +77,10 @@ def test_the_objective(name, library, data):
         objective, params = Objective(LOSSES[name], y), {"eta": 0.3, "max_depth": 2, "nthread": 1}
         if library == "lightgbm":
             params |= objective.lightgbm_params | {"verbose": -1}
-            return objective.outputs(lgb.train(params, lgb.Dataset(X, y), 20).predict(X))
-        data = xgb.DMatrix(X, y)
+            return objective.outputs(
+                lgb.train(params, lgb.Dataset(X, objective.labels(y)), 20).predict(X)
+            )
+        data = xgb.DMatrix(X, objective.labels(y))
         model = xgb.train(params | objective.xgboost_params, data, 20, obj=objective)
         return objective.outputs(model.predict(data))
 

@@ -67,7 +67,22 @@ def exact_gammaln(x):
     return np.inf if is_pole or x == np.inf else float(mp.loggamma(float(x)).real)
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+def test_betaln(isa):
+    """SciPy's own loses digits where one argument is far above the other."""
+    sizes = [1e-300, 1e-20, 0.3, 1, 2.5, 37.5, 1e6, 1e22, 1e300]
+    a, b = (grid.ravel() for grid in np.meshgrid(sizes, sizes))
+    found = as_formula(special.betaln, 2).value_and_grad((a, b), 0 * a, reduction="none")
+    with mp.workdps(700):
+        pairs = [(mp.mpf(x), mp.mpf(y)) for x, y in zip(a, b, strict=True)]
+        exact = [float(mp.loggamma(x) + mp.loggamma(y) - mp.loggamma(x + y)) for x, y in pairs]
+        by_a = np.array([mp.digamma(x) - mp.digamma(x + y) for x, y in pairs], float)
+    np.testing.assert_allclose(found[0], exact, rtol=4e-15, atol=1e-15)
+    np.testing.assert_allclose(found[1][0][b >= 0.3], by_a[b >= 0.3], rtol=1e-14)
+    a, b = np.array([[0, 0], [0, 2], [-2, 0.5], [-0.5, 3], [-1.3, -2.4], [1, np.nan]]).T
+    np.testing.assert_allclose(values(special.betaln, a, b), special.betaln(a, b), rtol=1e-13)
+
+
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name != "betaln"])
 def test_special_values(name, isa):
     function, arity = FUNCTIONS[name]
     arguments = [grid.ravel() for grid in np.meshgrid(*[SPECIAL] * arity)]

@@ -1,5 +1,7 @@
 """`initial_outputs` is a minimum over all rows, for formulas and for losses that search for it."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from scipy import optimize, special, stats
@@ -7,7 +9,7 @@ from scipy import optimize, special, stats
 import fusedloss as fl
 from fusedloss import reference
 from fusedloss._fitting.constants import Sample, minimise
-from tests.catalogue import ELEMENTWISE, GUMBEL
+from tests.catalogue import ELEMENTWISE, GUMBEL, SPECIALISED
 from tests.helpers import assert_close, each
 
 
@@ -103,6 +105,7 @@ def test_the_search_leaves_a_plateau_or_a_wall(start, rng):
     "y", [[1.0], [1.0] * 50, [1.0] * 45 + [0.1, 0.2, 0.3, 0.5, 0.9]], ids=["one", "all", "most"]
 )
 def test_a_minimum_at_infinity_gives_a_moderate_number(entry, y):
+    y = entry.observed(y)
     found = entry.loss.initial_outputs(y)
     assert np.abs(found).max() < 200
     assert np.isfinite(entry.loss(found, y))
@@ -112,13 +115,15 @@ def test_a_minimum_at_infinity_gives_a_moderate_number(entry, y):
 @pytest.mark.parametrize("outlier", [1e3, 1e12])
 def test_no_step_lowers_the_loss(entry, outlier, rng):
     y = entry.target(rng, (3001,))
-    y[1] = outlier
+    y[1] = entry.observed(outlier)
     found = entry.loss.initial_outputs(y)
-    least = reference.value(entry.loss, found, y)
+    # Beside such an outlier the reference loses an angle's digits, and a narrow interval's.
+    value = entry.loss if entry in SPECIALISED else partial(reference.value, entry.loss)
+    least = value(found, y)
     for step in np.r_[np.eye(len(found)), -np.eye(len(found))]:
         for size in (1e-1, 1e-3):
             moved = found + size * step * np.maximum(np.abs(found), 0.1)
-            assert reference.value(entry.loss, moved, y) >= least - 1e-13 * abs(least)
+            assert value(moved, y) >= least - 1e-13 * abs(least)
 
 
 @each(ELEMENTWISE)
@@ -133,8 +138,8 @@ def test_the_scale_of_the_weights_cancels(entry, weight, rng):
 @pytest.mark.parametrize("shape", [(), (9,), (9, 1), (9, 7), (1, 7, 1), (9, 1, 5), (9, 7, 5, 1)])
 def test_weights_of_every_shape(entry, shape, rng):
     y, weights = entry.target(rng, (9, 7, 5)), rng.uniform(0.1, 2, shape)
-    full = np.broadcast_to(weights.reshape((*shape, 1, 1, 1)[:3]), y.shape)
-    expected = entry.loss.initial_outputs(y.ravel(), full.ravel())
+    full = np.broadcast_to(weights.reshape((*shape, 1, 1, 1)[:3]), (9, 7, 5))
+    expected = entry.loss.initial_outputs(y.reshape(-1, *y.shape[3:]), full.ravel())
     assert_close(entry.loss.initial_outputs(y, weights), expected, 1e-12)
 
 

@@ -36,8 +36,9 @@ def cross_entropy(loss, target, logits):
     else:
         q = jax.nn.one_hot(target, classes)  # all 0 for a label that is ignored
         counts = q @ class_weight
+    miss = 1 - (q * jax.nn.softmax(logits)).sum(-1) if loss.focal_gamma else 1
     q = (1 - loss.label_smoothing) * q + loss.label_smoothing * q.mean(-1, keepdims=True)
-    losses = -(q * class_weight * jax.nn.log_softmax(logits)).sum(-1)
+    losses = -(q * class_weight * jax.nn.log_softmax(logits)).sum(-1) * miss**loss.focal_gamma
     return losses + counts * loss.z_loss * jax.nn.logsumexp(logits, -1) ** 2, counts
 
 

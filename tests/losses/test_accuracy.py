@@ -9,7 +9,7 @@ import fusedloss as fl
 from fusedloss._fusedloss import Kernel, operations
 from tests import exact
 from tests.bounds import FUNCTIONS, LOSSES
-from tests.catalogue import BY_NAME, ELEMENTWISE, OPTIONS, amounts, counts
+from tests.catalogue import BY_NAME, ELEMENTWISE, OPTIONS, amounts, counts, inflated
 from tests.exact import mp
 from tests.extremes import extremes_for
 from tests.helpers import assert_same, each
@@ -116,10 +116,10 @@ def usual_extremes(entry, rng, reach):
     n = len(reach)
     outputs, y = entry.draw(rng, n)
     fits = rng.random(n) < 0.5
-    if entry.target in (counts, amounts):
+    if entry.target in (counts, inflated, amounts):
         y = y * np.exp(
             np.abs(rng.uniform(-reach, reach))
-            if entry.target is counts
+            if entry.target is not amounts
             else rng.uniform(-reach, reach)
         )
         y = np.where((entry.target is counts) & (rng.random(n) < 0.15), rng.random(n) ** 3, y)

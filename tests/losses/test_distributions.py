@@ -6,12 +6,14 @@ import pytest
 from scipy import optimize, special, stats
 
 import fusedloss as fl
-from tests.catalogue import BETA, BY_NAME, ELEMENTWISE, FORMULAS, ROWWISE
+from tests.catalogue import BETA, BY_NAME, ELEMENTWISE, FORMULAS, ROWWISE, lifetimes
 from tests.helpers import TOLERANCE, assert_close, assert_same, each
 
 # The losses that SciPy has a distribution for.
 LIKELIHOODS = [
-    entry for entry in ELEMENTWISE if entry.loss.spec.likelihood and entry not in FORMULAS
+    entry
+    for entry in ELEMENTWISE
+    if entry.loss.spec.likelihood and entry not in FORMULAS and entry.loss.spec.target.columns == 1
 ]
 
 
@@ -57,6 +59,10 @@ def test_mode_of_a_formula_is_the_peak(entry, rng):
 @each(LIKELIHOODS)
 def test_curvature_is_the_variance_of_the_gradient(entry, dtype, isa, rng):
     outputs, _ = entry.draw(rng, 1, dtype)
+    if entry.name == "beta_shares":  # or else some draws round to 1
+        outputs[1][:] = 2
+    if entry.name.startswith("zero_inflated_neg"):  # or else the tail is too long to sample
+        outputs[1][:] = 1
     outputs = tuple(np.repeat(x, 200_000) for x in outputs)
     y = (
         entry.loss.distribution(tuple(x[0] for x in outputs))
@@ -137,7 +143,8 @@ def test_initial_outputs_are_the_best_constant(entry, rng):
 
 @each(ELEMENTWISE)
 def test_initial_outputs_of_a_constant_target_are_finite(entry):
-    for y in ([1.0, 1.0], [0.0] if "gamma" not in entry.name else [5.0]):
+    is_positive = entry.loss.spec.target.support.low_open or entry.target is lifetimes
+    for y in map(entry.observed, ([1.0, 1.0], [5.0 if is_positive else 0.0])):
         assert np.isfinite(entry.loss(entry.loss.initial_outputs(y), y))
     with pytest.raises(ValueError, match="no sample"):
         entry.loss.initial_outputs([1.0], [0])

@@ -7,12 +7,13 @@ from fractions import Fraction
 import ml_dtypes
 import numpy as np
 import pytest
+import scipy
 
 import fusedloss as fl
 from fusedloss import reference
 from fusedloss._core import calls
 from tests import exact
-from tests.catalogue import ALL, BETA, BY_NAME, ELEMENTWISE, OPTIONS, ROWWISE
+from tests.catalogue import ALL, BETA, BINOMIAL, BY_NAME, ELEMENTWISE, OPTIONS, ROWWISE, shares
 from tests.helpers import LAYOUTS, TOLERANCE, assert_close, assert_same, check, each, members
 
 # Every size up to three vectors, then the edges of blocks, tiles and chunks.
@@ -24,6 +25,7 @@ SIZES = [
 ]
 REDUCTIONS = ["mean", "sum", "none"]
 REGRESSIONS = [entry for entry in ALL if not entry.loss.spec.target.classifies]
+OF_INTEGERS = [entry for entry in REGRESSIONS if entry.target is not shares]
 
 
 def per_sample(loss, outputs, target):
@@ -105,17 +107,18 @@ def test_what_a_row_of_probabilities_counts(options, classes, dtype, isa, rng):
     assert_close(with_ones, fl.CrossEntropy(**options).value_and_grad(logits, q), TOLERANCE[dtype])
 
 
-@each(REGRESSIONS)
+@each(OF_INTEGERS)
 @pytest.mark.parametrize("integer", [np.uint8, np.int16, np.int32, np.int64, np.uint64])
 def test_integer_targets_do_not_promote(entry, integer, isa, rng):
     outputs, drawn = entry.draw(rng, 300, np.float32)
     target = rng.integers(1, 9, drawn.shape).astype(integer)
+    target = np.sort(target) if entry.loss.spec.target.columns > 1 else target
     values, grads = check(entry.loss, outputs, target, np.float32, reduction="none")
     assert {x.dtype for x in (values, *grads)} == {np.dtype(np.float32)}
     assert calls.plan(entry.loss, outputs, target).value_dtype == "float32"
 
 
-@each([entry for entry in REGRESSIONS if entry not in ROWWISE])
+@each([entry for entry in OF_INTEGERS if entry not in ROWWISE and entry is not BINOMIAL])
 @pytest.mark.parametrize(
     ("integer", "large"), [(np.int32, 2**24), (np.uint32, 2**31), (np.int64, 2**40)]
 )
@@ -125,6 +128,7 @@ def test_integer_targets_that_float32_cannot_hold(entry, integer, large, isa, rn
     target = rng.integers(1, 9, 5000).astype(integer)
     far = [3, 2500, 4999]
     target[far] = large + np.array([1, 3, 5])
+    target = entry.observed(target)
     is_log = entry.loss.spec.outputs[0].link == "log"
     outputs[0][far] = np.log(large) if is_log else large
     values, grads = entry.loss.value_and_grad(outputs, target, reduction="none")
@@ -257,6 +261,8 @@ def bad_inputs(entry, outputs, target):
         classes = outputs[-1].shape[-1]
         targets = [with_last(target, label) for label in (-1, classes)]
         targets += [with_last(target.astype(float), label) for label in (0.5, np.nan)]
+    elif spec.target.columns > 1:
+        targets = [np.r_[target[:-1], [row]] for row in ([3, 2], [np.inf, -np.inf])]
     else:
         low, high, low_open, high_open = spec.target.support
         outside = [end + step for end, step in ((low, -1), (high, 1)) if np.isfinite(end)]
@@ -448,7 +454,7 @@ def test_bits_do_not_depend_on_the_thread_count(entry, isa, rng):
 @each(ALL)
 def test_a_loss_is_a_value(entry, rng):
     loss, data = entry.loss, entry.draw(rng, 9)
-    printed = eval(repr(loss), {**vars(fl), "np": np})
+    printed = eval(repr(loss), {**vars(fl), "np": np, "scipy": scipy})
     for twin in (pickle.loads(pickle.dumps(loss)), copy.deepcopy(loss), printed):
         assert twin == loss
         assert hash(twin) == hash(loss)

@@ -12,9 +12,12 @@ from tests.catalogue import BETA, BY_NAME, ELEMENTWISE
 from tests.helpers import LAYOUTS, TOLERANCE, assert_close, assert_same, check, each
 
 CLASSES = [
-    BY_NAME[name] for name in ("cross_entropy_3", "cross_entropy_37", "cross_entropy_options")
+    BY_NAME[name]
+    for name in ("cross_entropy_3", "cross_entropy_37", "cross_entropy_options", "focal_options")
 ]
-KINDS = [BY_NAME[name] for name in ("poisson", "student_t", "formula_two_outputs")] + CLASSES[:2]
+KINDS = [
+    BY_NAME[name] for name in ("poisson", "student_t", "formula_two_outputs", "censored_laplace")
+] + CLASSES[:2]
 each_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
 

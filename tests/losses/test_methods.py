@@ -32,7 +32,9 @@ def predictions(loss, outputs):
 
 
 def has_distribution(loss):
-    return not isinstance(loss, fl.MSE | fl.GaussianMixtureNLL | fl.FormulaLoss)
+    return not isinstance(
+        loss, fl.MSE | fl.Quantile | fl.Huber | fl.TweedieDeviance | fl.FormulaLoss
+    )
 
 
 def methods(loss):
@@ -217,11 +219,11 @@ def test_initial_outputs_follow_the_rule_for_weights(entry, rng):
     loss, (_, y) = entry.loss, entry.draw(rng, (6, 5))
     for shape in WEIGHT_SHAPES:
         weights = np.asarray(rng.uniform(0.5, 1, shape))
-        flat = spread_over(weights, y.shape).ravel()
-        least = loss(loss.initial_outputs(y.ravel(), flat), y.ravel(), sample_weight=flat)
+        flat, rows = spread_over(weights, (6, 5)).ravel(), y.reshape(30, *y.shape[2:])
+        least = loss(loss.initial_outputs(rows, flat), rows, sample_weight=flat)
         for size in (1, 1e308, 1e-310) if shape == (6, 5) else (1,):
             start = loss.initial_outputs(y, weights * size)
-            assert loss(start, y.ravel(), sample_weight=flat) == pytest.approx(least, rel=1e-9)
+            assert loss(start, rows, sample_weight=flat) == pytest.approx(least, rel=1e-9)
     with pytest.raises(ValueError, match="sample_weight"):
         loss.initial_outputs(y, np.ones(5))
 

@@ -157,7 +157,8 @@ def test_a_python_number_is_not_rounded_first():
 def test_what_masked_samples_hold_decides_no_precision(entry, rng):
     outputs, target = entry.draw(rng, 700, f4)
     weights = 1.0 * (np.arange(700) % 5 > 0)
-    target = np.abs(target).astype(int) + (entry.loss.spec.target.support.low_open)
+    target = entry.observed(rng.integers(1, 9, 700))
+    target = target % 2 if entry.loss.spec.target.classifies else target
     expected = entry.loss.value_and_grad(outputs, target, sample_weight=weights)
     target[::5] = 2**40 + 1
     for x in outputs:

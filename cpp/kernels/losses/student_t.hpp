@@ -13,7 +13,7 @@ struct StudentT : ElementwiseLoss {
   using V = Vec<T>;
   FL_OPTIONS(FixedOptions, df);
   static constexpr std::array kOutputs = {"location", "log_scale", "log_df"};
-  static constexpr double kCost = 1.2;
+  static constexpr double kCost = 0.9;
 
   struct Parameter {
     V log, value;

@@ -35,7 +35,7 @@ struct ZeroInflated : ElementwiseLoss {
     return names;
   }();
   static constexpr Support kSupport = Counts::kSupport;
-  static constexpr double kCost = Counts::kCost + 0.6;
+  static constexpr double kCost = Counts::kCost + 0.9;
   Counts counts;
 
   FL_INLINE explicit ZeroInflated(auto... options) : counts(options...) {}

@@ -115,7 +115,10 @@ FL_INLINE Vec<T> log_beta(Vec<T> a, Vec<T> b) {
   if (!any(!is_usual)) return result;
   const auto out_of_line = [](Vec<T> x) __attribute__((noinline)) { return lgamma(x); };
   const Vec<T> plain = out_of_line(a) + out_of_line(b) - out_of_line(sum);
-  return select(is_usual, result, select((small > 0) & (large > 0), -kInf, plain));
+  const Vec<T> at_poles = select(sum == sum, kInf, kNaN);
+  const Vec<T> unusual =
+      select((small > 0) & (large > 0), -kInf, select(plain == plain, plain, at_poles));
+  return select(is_usual, result, unusual);
 }
 
 // digamma(a + b) - digamma(a), which keeps its digits for an a far above b.

@@ -236,8 +236,9 @@ def minimise(loss: Loss, sample: Sample, start: Array) -> Array:
         for _ in range(50):
             origin = point.x
             point = stopped = _bfgs(mean_loss, point)
-            for axis in mean_loss.unsettled(stopped):
+            for axis in range(len(origin)):
                 point = _drawn_back(mean_loss, point, axis=axis, origin=origin[axis])
+            for axis in mean_loss.unsettled(point):
                 lowest = _along_axis(mean_loss, point, axis)
                 if lowest is None:
                     return point.x

@@ -181,12 +181,19 @@ constexpr Loop kLoopOf = {
     .weigh = [](const Pass& pass) { return weigh_blocks(pass, kEvaluator); },
     .evaluate = [](const Pass& pass) { return evaluate_blocks(pass, kEvaluator); }};
 
+// The longest formulas run best on half a group, since a whole one only spills more registers. On
+// the baseline, others give up a little speed for a shorter build.
+template <class Loss, class S>
+using GroupFor =
+    std::conditional_t<(Loss::kCost > (isa::kHasFma ? 2.2 : 0.65)), HalfGroup<S>, Group<S>>;
+
 // The kernel of a loss that terms.hpp describes.
 template <template <class> class LossOf>
 KernelEntry elementwise(const char* name) {
   using Loss = LossOf<double>;
-  static constexpr BlockEvaluator kEvaluator = evaluator_of<Loss>(
-      Elementwise<LossOf, Group<float>>::evaluate, Elementwise<LossOf, Group<double>>::evaluate);
+  static constexpr BlockEvaluator kEvaluator =
+      evaluator_of<Loss>(Elementwise<LossOf, GroupFor<Loss, float>>::evaluate,
+                         Elementwise<LossOf, GroupFor<Loss, double>>::evaluate);
   using Along = Elementwise<AlongVector<LossOf>::template Loss, HalfGroup<double>>;
   static constexpr BlockEvaluator kAlongVector =
       evaluator_of<Loss>(nullptr, Along::template run<Want::kGrad, false>);

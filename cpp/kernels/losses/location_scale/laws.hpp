@@ -1,9 +1,12 @@
 // The standard distributions that a location and a scale move. For a value z, each has
 //
 //   density(z)      minus its log density, and the first two derivatives of that
-//   mass(span)      minus the log probability of an interval, and what its derivatives need
-//   distance(z)     the parts of its ranked probability score, if it is symmetric
 //   kInformation    the Fisher information of the location and of the log scale
+//
+// and a symmetric one also has
+//
+//   mass(span)      minus the log probability of an interval, and what its derivatives need
+//   distance(z)     the parts of its ranked probability score
 //   kScoreCurvature the expected Hessian of the score, in the same two
 #pragma once
 
@@ -169,32 +172,6 @@ struct SmallestExtreme {
   static FL_INLINE Density<T> density(Vec<T> z) {
     const PlainExp<T> e(z);
     return {e.value() - z, e.minus_one(), e.value()};
-  }
-
-  // The probability is exp(-exp(lower)) (1 - exp(-rise)), with rise = exp(upper) - exp(lower).
-  template <class T>
-  static FL_INLINE Mass<T> mass(const Span<T>& z) {
-    using V = Vec<T>;
-    // Below -50 it is proportional to exp(upper), and so is found there, before that underflows.
-    const V shift = min(z.upper + 50, 0);
-    const PlainExp<T> at_lower(z.lower - shift);
-    const V below = at_lower.value();
-    if (!any(z.upper < kInf)) return {Ends<T>(z, kInf), below, below, at_lower.minus_one(), -1, 0};
-
-    const PlainExp<T> at_upper(max(z.upper, -50));
-    const V rise = -at_upper.value() * PlainExp<T>(-z.width).minus_one();
-    const PlainExp<T> survives(-rise);
-    const V share = -survives.minus_one(), beyond = survives.value() / share;
-    const Ends<T> ends(z, rise - z.width);
-    const Mask<T> from_below = ends.sign > 0;
-    const V density = select(from_below, below / share, times_or_zero(beyond, at_upper.value()));
-    return {.ends = ends,
-            .nll = below - Log<T>(share, -survives.value()).value() - shift,
-            .density = density,
-            .slope = select(from_below, at_lower.minus_one(), at_upper.minus_one()),
-            .lean = select(from_below, -1 - times_or_zero(beyond, below),
-                           at_upper.minus_one() + density),
-            .rise = rise};
   }
 };
 

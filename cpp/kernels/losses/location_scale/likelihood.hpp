@@ -46,7 +46,7 @@ FL_INLINE Terms<T, 2> at_point(Standard<T> y) {
 // So it is written as the near end's term times a difference of densities, plus the far end's
 // density times a difference of terms. One copy serves all the loops, which keeps the build short.
 template <class Law, class T>
-[[gnu::noinline]] FL_FLATTEN Terms<T, 2> within(const Span<T>& z) {
+[[gnu::noinline]] FL_FLATTEN Terms<T, 2> within(Law, const Span<T>& z) {
   using V = Vec<T>;
   const Mass<T> m = Law::mass(z);
   const Ends<T>& ends = m.ends;
@@ -68,6 +68,37 @@ template <class Law, class T>
           .hessian = {bend, fma(pull, by_width - 1, fma(near, bend, by_slope)),
                       fma(by_width, fma(2 * near, pull, by_width),
                           fma(near * near, bend, by_squares - by_scale))}};
+}
+
+// This law needs no such care. With h = exp(lower) and the rise d = exp(upper) - h, the loss is
+// h - log(1 - exp(-d)), and log d falls by 1 with the location and by `stretch` with the log scale.
+template <class T>
+FL_INLINE Terms<T, 2> within(SmallestExtreme, const Span<T>& z) {
+  using V = Vec<T>;
+  const V h = PlainExp<T>(z.lower).value(), lower = keep(h != 0, z.lower), mixed = fma(lower, h, h);
+  Terms<T, 2> t = {
+      .value = h, .grad = {-h, -lower * h}, .curvature = {}, .hessian = {h, mixed, lower * mixed}};
+  if (any(z.upper < kInf)) {
+    // Below -50 the probability is proportional to exp(upper). It is found there, and scaled back.
+    const V upper = max(z.upper, -50);
+    const PlainExp<T> shrink(-z.width);
+    const V rise = -PlainExp<T>(upper).value() * shrink.minus_one();
+    const PlainExp<T> survives(-rise);
+    const V share = -survives.minus_one(), pull = times_or_zero(survives.value(), rise / share);
+    const V narrowness = times_or_zero(shrink.value(), -z.width / shrink.minus_one());
+    const V stretch = keep(pull != 0, z.upper + narrowness),
+            bend = times_or_zero(pull, rise + (pull - 1));
+    t.value += max(-50 - z.upper, 0) - Log<T>(share, -survives.value()).value();
+    t.grad[0] += pull;
+    t.grad[1] += pull * stretch;
+    t.hessian[0] += bend;
+    t.hessian[1] += fma(bend, stretch, -pull);
+    t.hessian[2] += fma(bend, stretch * stretch,
+                        -pull * (stretch - times_or_zero(narrowness, z.width + narrowness)));
+  }
+  t.curvature[0] = max(t.hessian[0], 0);
+  t.curvature[1] = t.grad[1] * t.grad[1];
+  return t;
 }
 
 template <class FamilyOfY>
@@ -97,7 +128,7 @@ struct Censored {
                                     "be a lower bound and then an upper bound that is no less, and "
                                     "not the same infinity twice"};
   static constexpr int kTargets = 2;
-  static constexpr double kCost = 2.0;
+  static constexpr double kCost = 3.2;
   static constexpr double kFloor = Family::kOfLogs ? 0 : -kInf;
 
   template <class T>
@@ -117,14 +148,21 @@ struct Censored {
     V trouble = 0;
     if (const Mask<T> closed = !(open_below | open_above | is_exact); any(closed)) {
       const V apart = y.upper - y.lower;
-      const V upper = standardised<Family>(y.upper, location, scale).z;
       const V width = (Family::kOfLogs ? log1p(apart / y.lower) : apart) * scale.inverse;
+      // A sum saves a logarithm, unless the bounds are so far apart that it could cancel.
+      V upper = first.z + width;
+      if (const Mask<T> afresh = closed & (y.upper > 8 * y.lower);
+          !Family::kOfLogs || any(afresh)) {
+        const V own = standardised<Family>(y.upper, location, scale).z;
+        upper = Family::kOfLogs ? select(afresh, own, upper) : own;
+      }
       z.upper = select(closed, upper, z.upper);
       z.width = select(closed, select(width < kInf, width, upper - z.lower), kInf);
       // A NaN bound gives a NaN. In float that also has a width near underflow done in double.
       trouble = keep(closed & !(width > (kIsFloat<T> ? 1e-12 : -1)), kNaN);
     }
-    const Terms<T, 2> point = at_point<Law>(first), span = within<Law>(z);
+    const Terms<T, 2> point = at_point<Law, T>({z.lower, first.log_stretch}),
+                      span = within(Law(), z);
     const V nothing = keep(first.z != first.z, kNaN);
     const auto pick = [&](V if_exact, V otherwise) FL_ALWAYS {
       return select(is_exact, if_exact, select(says_nothing, nothing, otherwise));

@@ -40,17 +40,15 @@ struct RankedScore<LogNormalFamily> {
   static constexpr int kTargets = 1;
   static constexpr double kCost = 2.0;
 
-  // One copy serves all the loops, which keeps the build short.
   template <class T>
-  [[gnu::noinline]] FL_FLATTEN static Terms<T, 2> terms(Vec<T> y, Vec<T> location,
-                                                        const Scale<T>& scale) {
+  static FL_INLINE Terms<T, 2> terms(Vec<T> y, Vec<T> location, const Scale<T>& scale) {
     using V = Vec<T>;
     const V s = scale.value, variance = s * s, z = -Log<T>(y).taken_from(location) / s,
             moved = z - s;
     const NormalTails<T> own(abs(z)), shifted(abs(moved)),
         constant(s * (1 / kRoot2), -0.25 * variance);
     const V bell = y * own.bell(), middle = PlainExp<T>(fma(0.25, variance, location)).value();
-    const V mean = PlainExp<T>(fma(0.5, variance, location)).value();
+    const V mean = middle / constant.bell();
     // mean shifted.bell() is `bell`, and mean constant.bell() is `middle`, but those stay in range.
     const V tail = bell * shifted.outside_over_bell();
     const V by_tails =

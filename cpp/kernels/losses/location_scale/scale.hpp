@@ -15,11 +15,15 @@ namespace fusedloss {
 template <class T>
 struct Scale {
   Vec<T> log, value, inverse;
+  Mask<T> is_extreme = abs(log) > 35;  // for a float
 
   static FL_INLINE Scale fixed(double scale) { return {std::log(scale), scale, 1 / scale}; }
   static FL_INLINE Scale from_log(Vec<T> log) {
     const Vec<T> held = kIsFloat<T> ? log : clamp(log, -700, 700);
     return {log, PlainExp<T>(held).value(), PlainExp<T>(-held).value()};
+  }
+  static FL_INLINE Scale from_value(Vec<T> x) {
+    return {fusedloss::log(x), x, 1 / x, (x < 1e-15) | (x > 1e15)};
   }
 };
 
@@ -51,7 +55,8 @@ struct LogScaled : ElementwiseLoss {
     Terms<T, 2> terms = Score::terms(y, location, scale);
     if constexpr (kIsFloat<T>) {
       // A NaN has the block done again in double. Under a small scale, rounding log y would show.
-      const Mask<T> extreme = (scale.log > 35) | (scale.log < (Family::kOfLogs ? -4 : -35));
+      const Mask<T> extreme =
+          Family::kOfLogs ? scale.is_extreme | (scale.log < -4) : scale.is_extreme;
       terms.value += keep(extreme, kNaN);
     }
     return terms;
@@ -62,18 +67,16 @@ struct LogScaled : ElementwiseLoss {
   }
 };
 
-// With the first two derivatives of its logarithm.
 template <class T>
-struct LogScale {
-  Scale<T> scale;
-  Vec<T> slope, bend;
+struct Variance {
+  Vec<T> value, slope, bend;
 };
 
 constexpr double kExpLink = 0, kIdentityLink = 1, kSoftplusLink = 2;
 
 // Where variance = link(x)^power + least, for a power of 1 or 2.
 template <class T>
-[[gnu::noinline]] LogScale<T> log_scale_of(Vec<T> x, double link, double power, double least) {
+[[gnu::noinline]] Variance<T> variance_of(Vec<T> x, double link, double power, double least) {
   Dual<T> v = {x, 1};
   Vec<T> bend = 0;
   if (link == kExpLink) {
@@ -86,9 +89,7 @@ template <class T>
     bend = 2 * fma(v.slope, v.slope, v.value * bend);
     v = {v.value * v.value, 2 * v.value * v.slope};
   }
-  const Vec<T> variance = v.value + least, root = sqrt(variance), inverse = 1 / root;
-  const Vec<T> half_precision = 0.5 * inverse * inverse, slope = v.slope * half_precision;
-  return {{log(root), root, inverse}, slope, fma(bend, half_precision, -2 * slope * slope)};
+  return {v.value + least, v.slope, bend};
 }
 
 // The second output is any of a Gaussian's spreads.
@@ -101,11 +102,7 @@ struct AnySpread : LogScaled<T, Score> {
 
   explicit AnySpread(Options options) : options(options) {}
 
-  bool is_plain() const { return options.link == kExpLink && options.min_variance == 0; }
-  FL_INLINE void make_plain() {
-    options.link = kExpLink;
-    options.min_variance = 0;
-  }
+  bool is_logarithm() const { return options.link == kExpLink && options.min_variance == 0; }
 
   FL_INLINE Mask<T> invalid(V x) const {
     const V least = options.min_variance;
@@ -115,13 +112,22 @@ struct AnySpread : LogScaled<T, Score> {
   }
 
   FL_INLINE Terms<T, 2> operator()(auto y, V location, V x) const {
-    LogScale<T> s;
-    if (is_plain()) {
-      s = {Scale<T>::from_log(0.5 * options.power * x), 0.5 * options.power, 0};
+    Scale<T> scale = {0, 1, 1};
+    V slope = 0.5 * options.power, bend = 0;  // of the log scale
+    if (is_logarithm()) {
+      scale = Scale<T>::from_log(slope * x);
+    } else if (options.link == kIdentityLink && options.power == 2 && options.min_variance == 0) {
+      scale = Scale<T>::from_value(abs(x));
+      slope = select(x < 0, -scale.inverse, scale.inverse);
+      bend = -slope * slope;
     } else {
-      s = log_scale_of(x, options.link, options.power, options.min_variance);
+      const Variance<T> v = variance_of(x, options.link, options.power, options.min_variance);
+      scale = Scale<T>::from_value(sqrt(v.value));
+      const V half_precision = 0.5 * scale.inverse * scale.inverse;
+      slope = v.slope * half_precision;
+      bend = fma(v.bend, half_precision, -2 * slope * slope);
     }
-    return in_output(this->terms(y, location, s.scale), s.slope, s.bend);
+    return in_output(this->terms(y, location, scale), slope, bend);
   }
 };
 
