@@ -5,7 +5,7 @@ import pytest
 from scipy.special import gammaln
 
 import fusedloss as fl
-from tests.catalogue import BINOMIAL, shares
+from tests.catalogue import BINOMIAL, inflated, shares
 
 lgb = pytest.importorskip("lightgbm")
 xgb = pytest.importorskip("xgboost")
@@ -33,6 +33,8 @@ def raised(entry, rng, high):
     y = entry.draw(rng, len(high))[1]
     if entry.loss.spec.target.classifies:
         return np.maximum(y > 0.5, high)
+    if entry.target is inflated:
+        return y * (1 + 2 * high)
     if entry.target is shares:
         return np.where(high, np.sqrt(y), y * y)
     return (y.T + 3 * high).T if entry is not BINOMIAL else y + 20 * high[:, None]

@@ -323,3 +323,13 @@ def test_warns_at_n_estimators(library, rng):
         BoostedModel(HET, short).fit(*noisy(rng, 500))
     model = BoostedModel(HET, short, n_iter_no_change=None)
     assert model.fit(*noisy(rng, 500)).best_iteration_ == 5
+
+
+@each_library
+@may_not_converge
+@pytest.mark.parametrize("loss", [fl.VonMisesNLL(), fl.VonMisesNLL(concentration=8)], ids=repr)
+def test_angles_that_go_all_round_the_circle(loss, library, rng):
+    X = rng.random((2000, 1))
+    y = rng.vonmises(2 * np.pi * X[:, 0], 8)
+    model = BoostedModel(loss, booster(library, n_estimators=300), random_state=0).fit(X, y)
+    assert np.cos(model.predict(X) - 2 * np.pi * X[:, 0]).mean() > 0.99

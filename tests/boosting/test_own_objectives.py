@@ -156,3 +156,34 @@ def test_within_three_percent(name, library, rng):
             params = getattr(objective, f"{library}_params")
             outputs = objective.outputs(trained(library, params, train, valid, objective)(X))
             assert kind.metric(y, kind.from_outputs(outputs)) < limit, loss
+
+
+@pytest.mark.parametrize(
+    ("law", "inner", "noise"),
+    [
+        ("normal", fl.LogNormalNLL(sigma=0.5), "normal"),
+        ("extreme", fl.WeibullNLL(shape=2), "gumbel"),
+    ],
+)
+@pytest.mark.parametrize("follow_up", [0.3, 3])
+def test_censored_lifetimes_beside_xgboosts_own(law, inner, noise, follow_up, rng):
+    def draw(n):
+        X = rng.random((n, 4))
+        life = np.exp(np.sin(3 * X[:, 0] * X[:, 1]) + X[:, 2] - 1 - getattr(rng, noise)(size=n) / 2)
+        end = rng.exponential(follow_up, n)
+        return X, np.column_stack([np.minimum(life, end), np.where(life > end, np.inf, life)])
+
+    def matrix(X, y):
+        return xgb.DMatrix(X, label_lower_bound=y[:, 0], label_upper_bound=y[:, 1])
+
+    loss, train, valid, (X, y) = fl.Censored(inner), draw(3000), draw(1500), draw(10_000)
+    params = {
+        "objective": "survival:aft",
+        "aft_loss_distribution": law,
+        "aft_loss_distribution_scale": 0.5,
+    }
+    stopping = {"evals": [(matrix(*valid), "valid")], "early_stopping_rounds": 20}
+    own = xgb.train(params | SETTINGS, matrix(*train), 1000, **stopping, verbose_eval=False)
+    least = loss(np.log(own[: own.best_iteration + 1].predict(xgb.DMatrix(X))), y)
+    model = BoostedModel(loss, xgb.XGBRegressor(n_estimators=1000, **SETTINGS), n_iter_no_change=20)
+    assert -model.fit(*train, eval_set=valid).score(X, y) < least + 0.03 * abs(least)

@@ -51,7 +51,8 @@ def locations(name, outputs):
 
 def assert_free_of_units(name, fit, X, y):
     if name.startswith("censored"):
-        y = np.column_stack([y.clip(None, 14.5), np.where(y > 14.5, np.inf, y)])
+        end = np.resize([99, 99, 12, 99, 8], len(y))  # of each row's follow-up
+        y = np.column_stack([np.minimum(y, end), np.where(y > end, np.inf, y)])
     plain = locations(name, fit(y))
     assert np.std(plain - 10 * X[:, 0]) < 0.5
     for unit in (1e-4, 1e4):

@@ -6,7 +6,7 @@ import pytest
 from scipy import optimize, special, stats
 
 import fusedloss as fl
-from tests.catalogue import BETA, BY_NAME, ELEMENTWISE, FORMULAS, ROWWISE, lifetimes
+from tests.catalogue import BETA, BY_NAME, ELEMENTWISE, FORMULAS, OPTIONS, ROWWISE, lifetimes
 from tests.helpers import TOLERANCE, assert_close, assert_same, each
 
 # The losses that SciPy has a distribution for.
@@ -147,7 +147,7 @@ def test_initial_outputs_of_a_constant_target_are_finite(entry):
     for y in map(entry.observed, ([1.0, 1.0], [5.0 if is_positive else 0.0])):
         assert np.isfinite(entry.loss(entry.loss.initial_outputs(y), y))
     with pytest.raises(ValueError, match="no sample"):
-        entry.loss.initial_outputs([1.0], [0])
+        entry.loss.initial_outputs(entry.observed([1.0]), [0])
 
 
 @pytest.mark.parametrize("dense", [False, True])
@@ -164,6 +164,19 @@ def test_initial_logits(dense, rng):
     assert_close(fl.CrossEntropy().initial_outputs([2, 0, 1, 2]), np.log([0.25, 0.25, 0.5]), 1e-15)
     with pytest.raises(ValueError, match=r"target\[1\] is -2"):
         fl.CrossEntropy().initial_outputs([0, -2])
+
+
+@pytest.mark.parametrize("gamma", [0.3, 2, 8])
+@pytest.mark.parametrize(
+    "options", [{}, {"class_weight": [1, 2, 3, 4], **OPTIONS}], ids=["plain", "options"]
+)
+def test_initial_focal_logits(gamma, options, rng):
+    loss, labels = (
+        fl.CrossEntropy(focal_gamma=gamma, **options),
+        rng.choice(4, 300, p=[0.9, 0.05, 0.03, 0.02]),
+    )
+    grad = loss.value_and_grad(np.tile(loss.initial_outputs(labels), (300, 1)), labels)[1]
+    assert np.abs(grad.sum(0)).max() < 1e-10 * np.abs(grad).sum()
 
 
 def test_categorical_distribution(rng):

@@ -36,7 +36,7 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             assert re.search(
-                rf"^#+ {anchor.replace('-', '[ -]')}$",
+                rf"^#+ `?{anchor.replace('-', '[ -]')}`?$",
                 target.read_text(),
                 re.MULTILINE | re.IGNORECASE,
             )

@@ -244,7 +244,7 @@ def test_a_graph_holds_its_loss_as_plain_data():
 def test_patched_over_torch(case, monkeypatch):
     inputs, constants = case.draw(4)
     expected = t.backward(case.own, inputs, constants), t.func_grad(case.own, inputs, constants)
-    for name in filter(str.islower, flt.__all__):
+    for name in set(flt.__all__) & set(vars(F)):
         monkeypatch.setattr(F, name, getattr(flt, name))
     for function in (case.ours, t.tagged(case.ours, ()), traced(case.ours)):
         assert_same_results(t.backward(function, inputs, constants), expected[0])

@@ -164,6 +164,7 @@ def test_trainer_with_gradient_accumulation(tmp_path):
 
 def test_a_copy_runs_itself_after_mixed_precision():
     accelerate = pytest.importorskip("accelerate")
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     try:
         model = accelerate.Accelerator(mixed_precision="bf16", cpu=True).prepare(patch(make()))
     finally:

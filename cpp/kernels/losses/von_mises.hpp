@@ -40,8 +40,9 @@ struct VonMises : ElementwiseLoss {
     V sine = turns.sine(), versine = turns.versine();
     if constexpr (!kIsFloat<T>) {
       if (const Mask<T> far = abs(r) > turns.kLargest; any(far)) {
-        const V half = sin(0.5 * r);
-        sine = select(far, sin(r), sine);
+        const V s = sin(0.5 * r), c = cos(0.5 * r), ds = sin(0.5 * lost), dc = cos(0.5 * lost);
+        const V half = fma(s, dc, c * ds);  // the sine of half the angle
+        sine = select(far, 2 * half * fma(c, dc, -s * ds), sine);
         versine = select(far, 2 * half * half, versine);
       }
     }

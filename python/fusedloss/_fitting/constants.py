@@ -16,6 +16,11 @@ _TINY = float(np.finfo(np.float64).tiny)
 _LOG_RANGE = 40  # once a logarithm has moved this far, its old exponential is lost in rounding
 
 
+def is_about_a_spread(error: ValueError) -> bool:
+    """A spread that is no logarithm may reach 0, which its kernel refuses."""
+    return "positive variance" in str(error)
+
+
 def weights_for(shape: tuple[int, ...], sample_weight: ArrayLike | None) -> Array:
     """One weight for each sample."""
     weights = as_array(1 if sample_weight is None else sample_weight, "sample_weight")
@@ -107,9 +112,13 @@ class MeanLoss(NamedTuple):
     sample: Sample
 
     def at(self, x: Array) -> Point:
-        value, grad = self.loss.value_and_grad(
-            x, self.sample.target, sample_weight=self.sample.weights
-        )
+        _, weights, target = self.sample
+        try:
+            value, grad = self.loss.value_and_grad(x, target, sample_weight=weights)
+        except ValueError as error:
+            if not is_about_a_spread(error):
+                raise
+            return Point(x, np.inf, np.full_like(x, np.nan))
         usable = np.isfinite(value) and np.isfinite(grad).all() and np.isfinite(x).all()
         return Point(x, value if usable else np.inf, grad)
 

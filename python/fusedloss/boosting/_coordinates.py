@@ -21,6 +21,7 @@ from fusedloss.boosting._start import settled
 LONGEST_STEP = 10.0  # on a log or logit scale
 # A shape's information fades as it grows, and its Newton steps would then run far onto a plateau.
 _LONGEST_SHAPE_STEP = 1.0
+_LEAST_CENSORED = 0.01  # of the mean curvature
 _LONGEST_TURN = 1.5  # in radians; a longer step could pass its goal and come round again
 
 
@@ -125,6 +126,10 @@ class Coordinates(NamedTuple):
         """What makes a leaf's Newton step right, for one column's gradient and own curvature."""
         if self.is_measured[column]:
             own = measured_curvature(state, column, grad=grad, unit=self.scale[column])
+        elif state.loss.spec.target.kind == "interval":
+            # A bound far from the prediction has none, and would leave its row's side to rounding.
+            weights = 1 if state.weights is None else state.weights
+            own = np.maximum(own, _LEAST_CENSORED * state.mean(own) * weights)
         if self.longest_step[column] == np.inf:
             return own
         return np.asarray(np.maximum(own, np.abs(grad) / self.longest_step[column]))

@@ -28,7 +28,7 @@ class _Frozen:
         """With equal tails."""
         tail = (1 - np.asarray(confidence, float)) / 2
         if ((tail < 0) | (tail > 0.5)).any():
-            raise ValueError(f"confidence must be between 0 and 1, not {confidence}")
+            raise ValueError(f"confidence must be between 0 and 1, not {confidence!r}")
         return self.ppf(tail), self.isf(tail)
 
     def rvs(self, size: Any = None, random_state: Any = None) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from fusedloss._core.spec import Spec
-from fusedloss._fitting.constants import Sample
 from fusedloss.losses.wrapping import Wrapper
 
 
@@ -41,8 +40,3 @@ class CRPS(Wrapper):
         return family.for_kernel(
             replace(spec, likelihood=False, smooth=True, sharp=is_sharp), "crps_"
         )
-
-    def _initial(self, sample: Sample) -> list[float]:
-        is_constant = sample.y.min() == sample.y.max()  # the score then falls with the spread to 0
-        has_spread = len(self.output_names) > 1
-        return self._guess(sample) if is_constant and has_spread else super()._initial(sample)

@@ -81,4 +81,5 @@ class WeibullNLL(ElementwiseLoss):
         logs = sample.of_values(np.log(sample.y))
         shape = self.shape or np.pi / np.sqrt(6) / logs.std()
         log_scale = float(logsumexp(shape * logs.y + np.log(logs.weights))) / shape
-        return [log_scale] if self.shape else self._refined(sample, [log_scale, np.log(shape)])
+        guess = [log_scale, np.log(shape)][: len(self.output_names)]
+        return guess if self.shape or np.ptp(sample.y) == 0 else self._refined(sample, guess)

@@ -57,4 +57,8 @@ class Wrapper(ElementwiseLoss):
         return self._inner._initial(sample.of_values(sample.y))
 
     def _initial(self, sample: Sample) -> list[float]:
-        return self._refined(sample, self._guess(sample))
+        guess = self._guess(sample)
+        has_spread = len(guess) > 1 and self.spec.target.kind != "count"
+        # On a constant, the loss falls for as long as the spread shrinks.
+        is_constant = sample.target.min() == sample.target.max()
+        return guess if has_spread and is_constant else self._refined(sample, guess)

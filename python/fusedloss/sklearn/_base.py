@@ -268,7 +268,8 @@ class LikelihoodModel(PicklesByPublicName, BaseEstimator):  # type: ignore[misc]
         parameters = self.loss.parameters(outputs)
         if "mean" not in parameters:
             raise ValueError(
-                "predict needs the mean: pass mean= to from_formula, or use predict_outputs"
+                "predict needs the mean: pass mean= or distribution= to from_formula, or use "
+                "predict_outputs"
             )
         return parameters["mean"]
 

@@ -128,7 +128,7 @@ struct Censored {
                                     "be a lower bound and then an upper bound that is no less, and "
                                     "not the same infinity twice"};
   static constexpr int kTargets = 2;
-  static constexpr double kCost = 3.2;
+  static constexpr double kCost = std::is_same_v<Law, SmallestExtreme> ? 1.5 : 3.2;
   static constexpr double kFloor = Family::kOfLogs ? 0 : -kInf;
 
   template <class T>
@@ -142,7 +142,8 @@ struct Censored {
     using V = Vec<T>;
     const Mask<T> open_below = y.lower <= kFloor, open_above = y.upper == kInf;
     const Mask<T> is_exact = y.lower == y.upper, says_nothing = open_below & open_above;
-    const V bound = select(open_below, select(open_above, 1, y.upper), y.lower);
+    const V bound =
+        select(open_below | (y.upper != y.upper), select(open_above, 1, y.upper), y.lower);
     const Standard<T> first = standardised<Family>(bound, location, scale);
     Span<T> z = {select(open_below, -kInf, first.z), select(open_below, first.z, kInf), kInf};
     V trouble = 0;
@@ -158,8 +159,8 @@ struct Censored {
       }
       z.upper = select(closed, upper, z.upper);
       z.width = select(closed, select(width < kInf, width, upper - z.lower), kInf);
-      // A NaN bound gives a NaN. In float that also has a width near underflow done in double.
-      trouble = keep(closed & !(width > (kIsFloat<T> ? 1e-12 : -1)), kNaN);
+      // In float, a NaN has a width near underflow done again in double.
+      if constexpr (kIsFloat<T>) trouble = keep(closed & (width < 1e-12), kNaN);
     }
     const Terms<T, 2> point = at_point<Law, T>({z.lower, first.log_stretch}),
                       span = within(Law(), z);

@@ -11,11 +11,11 @@ from scipy.linalg import eigh
 
 from fusedloss._core.arrays import Array
 from fusedloss._core.sparse import is_sparse
-from fusedloss._fitting.constants import EPSILON, Point, wolfe_step
-from fusedloss._fitting.curvature import measured_curvature
+from fusedloss._fitting.constants import EPSILON, Point, is_about_a_spread, wolfe_step
+from fusedloss._fitting.curvature import has_kinks, measured_curvature
 from fusedloss._fitting.data import Data, counted
 from fusedloss._fitting.linear import blocks, metrics
-from fusedloss._fitting.linear.likelihood import Likelihood, is_about_a_spread
+from fusedloss._fitting.linear.likelihood import Likelihood
 from fusedloss._fitting.linear.metrics import Memory, Metric
 from fusedloss._fitting.linear.survey import NotFinite, Survey, mean_gram
 from fusedloss._fitting.state import State
@@ -37,18 +37,23 @@ class Scales(NamedTuple):
     curvatures: Array  # each output's mean
     units: Array  # of each output: 1 on a log scale, and else the size of a residual
     dispersion: float  # of the loss
+    is_smooth: bool  # at the size of the residuals
 
     @classmethod
     def of(cls, state: State) -> Scales:
         curvatures, squares = state.mean_sizes(*row_curvatures(state))
-        if state.loss.spec.target.classifies:
+        spec = state.loss.spec
+        is_smooth = (
+            not has_kinks(state, float(state.typical.std()) or 1.0) if spec.sharp else spec.smooth
+        )
+        if spec.target.classifies:
             unit = float(state.loss.spec.options.get("temperature", 1))  # type: ignore[arg-type]
-            return cls(curvatures, np.full(len(curvatures), unit), 1.0)
+            return cls(curvatures, np.full(len(curvatures), unit), 1.0, is_smooth)
         has_no_units = [
             output.link in ("log", "logit", "angle") for output in state.loss.spec.outputs
         ]
         units = np.where(has_no_units, 1, np.sqrt(squares) / curvatures)
-        return cls(curvatures, units, float(squares[0] / curvatures[0]))
+        return cls(curvatures, units, float(squares[0] / curvatures[0]), is_smooth)
 
 
 def row_curvatures(state: State) -> tuple[Array, Array]:
@@ -80,7 +85,7 @@ class Descent:
         self.likelihood, self.survey, self.scales = likelihood, survey, scales
         data, spec = likelihood.data, likelihood.loss.spec
         rows, (outputs, width) = len(data.y), likelihood.is_free.shape
-        self.is_smooth = spec.smooth
+        self.is_smooth = scales.is_smooth
         self.has_hessian = self.is_smooth and likelihood.is_free.sum() <= _MOST_EXACT
         # A penalty makes cross-entropy strictly convex, so there no Hessian need confirm a minimum.
         self.is_sure = not self.is_smooth or (likelihood.alpha > 0 and spec.target.kind == "class")

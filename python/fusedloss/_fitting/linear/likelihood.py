@@ -13,18 +13,13 @@ from fusedloss._core.hessians.rows import row_hessians
 from fusedloss._core.loss import Declared, Loss
 from fusedloss._core.sparse import is_sparse
 from fusedloss._core.spec import Spec
-from fusedloss._fitting.constants import Point
+from fusedloss._fitting.constants import Point, is_about_a_spread
 from fusedloss._fitting.data import Data, counted
 from fusedloss._fitting.linear import blocks
 from fusedloss._fitting.linear.columns import Columns, grams_of
 from fusedloss._fitting.state import State
 
 _MOST_KEPT = 1 << 20  # elements of X whose features are kept from one Hessian to the next
-
-
-def is_about_a_spread(error: ValueError) -> bool:
-    """A spread that is no logarithm may reach 0, which its kernel refuses."""
-    return "positive variance" in str(error)
 
 
 @lru_cache(maxsize=16)

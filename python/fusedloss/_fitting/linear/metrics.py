@@ -37,10 +37,17 @@ def _solver(matrix: Array) -> tuple[Callable[[Array], Array], Array | None]:
     return inverse.__matmul__, vectors[:, 0] if values[0] < -1e-6 else None
 
 
+def _is_well_posed(matrix: Array) -> bool:
+    factor, failed = lapack.dpotrf(matrix, lower=True)
+    return not failed and bool((factor.diagonal() ** 2 > 1e-12 * matrix.diagonal()).all())
+
+
 def exact(likelihood: Likelihood, theta: Array) -> Metric | None:
-    """None if the Hessian has left the range."""
+    """None if the Hessian has left the range, or too few rows lie where a sharp loss bends."""
     hessian, is_free = likelihood.hessian(theta), likelihood.is_free
     if not np.isfinite(hessian.sum()):
+        return None
+    if likelihood.loss.spec.sharp and not _is_well_posed(hessian):
         return None
     solve, downhill = _solver(likelihood.without_common_shift(hessian))
 

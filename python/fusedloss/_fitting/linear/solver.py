@@ -152,7 +152,7 @@ def _descend(loss: Loss, data: Data, *, alpha: float, is_shared: Array) -> tuple
         if found := survey(sample, ridge=ridge, is_sample=True):
             descent = descent_on(sample, found)
             rough = descent.run(constant(descent), tolerance=_SAMPLE_TOLERANCE, patience=40)
-            if rough.trouble is None or not loss.spec.smooth:
+            if rough.trouble is None or not scales.is_smooth:
                 descent = descent_on(data, found)
                 try:
                     outcome = descent.run(rough.theta, tolerance=tolerance, inherited=rough.metric)
