@@ -80,6 +80,12 @@ void Arguments::take_target(py::handle given) {
                ? take_input(given, target_name(), sparse_target, sparse_target_parts_)
                : as_array(given, target_name(), autograd);
   if (kernel.target_count == 1) return;
+  PyObject* const object = given.ptr();
+  if (PyTuple_Check(object) && PyTuple_GET_SIZE(object) && is_array(PyTuple_GET_ITEM(object, 0))) {
+    throw py::type_error(
+        kernel.title +
+        " takes its target as one array. For a tuple of columns, pass np.stack(target, -1)");
+  }
   columns_axis = Axes(target).significant() - 1;
   if (columns_axis >= 0 && target.extent(columns_axis) == kernel.target_count) return;
   throw py::value_error("target has shape " + target.shape_text() + ", but " + kernel.title +

@@ -333,3 +333,18 @@ def test_angles_that_go_all_round_the_circle(loss, library, rng):
     y = rng.vonmises(2 * np.pi * X[:, 0], 8)
     model = BoostedModel(loss, booster(library, n_estimators=300), random_state=0).fit(X, y)
     assert np.cos(model.predict(X) - 2 * np.pi * X[:, 0]).mean() > 0.99
+
+
+@may_not_converge
+@pytest.mark.parametrize("inner", [fl.LaplaceNLL(), HET], ids=repr)
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_a_spread_does_not_collapse_under_heavy_censoring(inner, seed):
+    rng = np.random.default_rng(1)
+    X = rng.normal(size=(6000, 2))
+    values = X @ [1, -0.5] + 0.5 * rng.normal(size=6000)
+    end = np.quantile(values, 0.1)
+    y = np.column_stack([np.minimum(values, end), np.where(values > end, np.inf, values)])
+    model = BoostedModel(
+        fl.Censored(inner), booster("lightgbm", n_estimators=500), random_state=seed
+    )
+    assert -model.fit(X[:2000], y[:2000]).score(X[2000:], y[2000:]) < 0.2  # a constant has 0.37

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import optimize, special, stats
 from sklearn import linear_model, metrics
+from sklearn.exceptions import ConvergenceWarning
 
 import fusedloss as fl
 from fusedloss.sklearn import LinearModel
@@ -101,7 +102,7 @@ def test_tweedie_is_scikit_learns(power, visits):
     )
 
 
-@pytest.mark.parametrize("level", [0.1, 0.5, 0.95])
+@pytest.mark.parametrize("level", [0.001, 0.005, 0.1, 0.5, 0.95, 0.999])
 def test_quantile_regression_reaches_the_least_loss(level):
     data = sm.datasets.engel.load_pandas().data
     X, y = data[["income"]], data["foodexp"]
@@ -128,6 +129,21 @@ def test_huber_regression_at_any_delta(delta):
     start = sm.QuantReg(y, design).fit().params
     least = optimize.minimize(value_and_grad, start, jac=True, tol=1e-14).fun
     assert -model.score(X, y) <= least * (1 + 1e-8)
+
+
+@pytest.mark.parametrize(
+    "loss", [fl.Censored(fl.WeibullNLL()), fl.Censored(fl.LaplaceNLL(scale=1))], ids=repr
+)
+@pytest.mark.parametrize("bounds", [[365, np.inf], [-np.inf, 0.1]])
+def test_bounds_that_all_overlap_have_no_maximum(loss, bounds, rng):
+    with pytest.warns(ConvergenceWarning, match="within every row's bounds"):
+        LinearModel(loss).fit(rng.random((300, 2)), np.tile(bounds, (300, 1)))
+
+
+@pytest.mark.parametrize("rows", [50, 300, 600])
+def test_counts_that_are_all_zero_have_no_maximum(rows, rng):
+    with pytest.warns(ConvergenceWarning, match="there is none"):
+        LinearModel(fl.ZeroInflated(fl.PoissonNLL())).fit(rng.random((rows, 2)), np.zeros(rows))
 
 
 def test_beta_regression_is_statsmodels():

@@ -77,7 +77,7 @@ def test_betaln(isa):
         exact = [float(mp.loggamma(x) + mp.loggamma(y) - mp.loggamma(x + y)) for x, y in pairs]
         by_a = np.array([mp.digamma(x) - mp.digamma(x + y) for x, y in pairs], float)
     np.testing.assert_allclose(found[0], exact, rtol=4e-15, atol=1e-15)
-    np.testing.assert_allclose(found[1][0][b >= 0.3], by_a[b >= 0.3], rtol=1e-14)
+    np.testing.assert_allclose(found[1][0], by_a, rtol=1e-14, atol=1e-300)
     a, b = np.array([[0, 0], [0, 2], [-2, 0.5], [-0.5, 3], [-1.3, -2.4], [1, np.nan]]).T
     np.testing.assert_allclose(values(special.betaln, a, b), special.betaln(a, b), rtol=1e-13)
 

@@ -71,7 +71,7 @@ def test_a_lifetime_is_open_at_zero_and_at_minus_infinity(loss):
     outputs = np.zeros(len(loss.output_names))
     assert loss(outputs, [0, 2]) == loss(outputs, [-np.inf, 2])
     for bad in ([-1, 2], [0, 0], [3, 2], [np.inf, np.inf]):
-        with pytest.raises(ValueError, match=r"lower bound.*target\[1, 0\] is \["):
+        with pytest.raises(ValueError, match=r"upper bound.*target\[1, 0\] is \["):
             loss(outputs, [[[1, 1]], [bad]])
 
 
@@ -191,6 +191,8 @@ def test_other_bad_input():
         CENSORED[0](np.zeros(3), np.zeros(3))
     with pytest.raises(ValueError, match=r"positive variance, but outputs\[1\]\[1\] is 0"):
         fl.CRPS(fl.HeteroscedasticNLL(spread="std"))((0.0, [1.0, 0]), [1.0, 1])
+    with pytest.raises(TypeError, match=r"np\.stack"):
+        CENSORED[0](np.zeros(2), (np.zeros(2), np.ones(2)))
     with pytest.raises(ValueError, match="focal_gamma takes no probabilities"):
         fl.CrossEntropy(focal_gamma=2)(np.eye(3), np.eye(3))
     for make, option in [(fl.TweedieDeviance, {"power": 2}), (fl.Quantile, {"level": 0})]:

@@ -46,6 +46,7 @@ def print_for_cpp():
             continue
         class_weights = options.pop("class_weight", None) or []
         print(loss.spec.kernel, int(dtype == np.float64), len(outputs), TOLERANCE[dtype])
+        print(loss.spec.layer_outputs)
         print(len(options), *(f"{name} {float(value)!r}" for name, value in options.items()))
         for array in (class_weights, target, weights, values):
             line(array)

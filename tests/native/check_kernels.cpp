@@ -88,18 +88,20 @@ bool grow(Buffer& buffer, Index bytes) {
   return buffer.data;
 }
 
-Status run_serially(const KernelEntry& kernel, const Job& job) {
+Status run_serially(Run run, const Job& job) {
   static Shelf shelf = {.grow = grow, .used = 0, .buffers = {}};
   const auto in_turn = [](Runtime* runtime, const Tasks& tasks) {
     for (Index i = 0; i < tasks.count; ++i) tasks.run(tasks.context, i, *runtime->shelf);
   };
   Runtime runtime = {in_turn, [](Runtime*) { return false; }, &shelf};
   Outcome outcome;
-  return kernel.run(job, runtime, outcome);
+  return run(job, runtime, outcome);
 }
 
 bool check(const Library& library, const std::string& name, bool in_double, int count,
            double tolerance) {
+  bool has_layer;
+  std::cin >> has_layer;
   const auto given = read_options();
   const Numbers class_weights = read_numbers();
   Numbers target = read_numbers(), weights = read_numbers();
@@ -119,7 +121,8 @@ bool check(const Library& library, const std::string& name, bool in_double, int 
   }
 
   const Index rows = weights.size();
-  const KernelEntry& kernel = find_kernel(library, name, count, std::ssize(target) > rows);
+  const int own_outputs = has_layer ? 1 : count;
+  const KernelEntry& kernel = find_kernel(library, name, own_outputs, std::ssize(target) > rows);
   const Numbers options = in_order(given, kernel.signature.options.numbers);
   settings.numbers = options.data();
   const Operand* const operands = kernel.signature.operands;
@@ -130,21 +133,23 @@ bool check(const Library& library, const std::string& name, bool in_double, int 
   job.in_double = in_double;
   job.divisor = {1, 0};
   job.output_count = count;
-  job.target_count = operands[count].columns;
+  job.target_count = operands[own_outputs].columns;
   job.samples = rows;
   job.shape = job.position_shape = {1, {rows}};
   job.target = view_of(target, rows);
   job.weight = view_of(weights, rows);
   job.values = view_of(values, rows);
   job.columns = outputs[0].size() / rows;
-  job.classes = operands[count - 1].shared ? std::ssize(outputs.back()) : job.columns;
+  job.classes = has_layer ? std::ssize(outputs[kBias]) : job.columns;
+  job.layer_outputs = job.weight_rows = job.classes;
   for (int p = 0; p < count; ++p) {
-    const Index lines = operands[p].shared ? job.classes : rows;
+    const Index lines = has_layer && p != kHidden ? job.classes : rows;
     job.outputs[p] = view_of(outputs[p], lines);
     job.grads[p] = view_of(grads[p], lines);
   }
 
-  bool right = run_serially(kernel, job) == Status::kDone && close(values, expected, tolerance);
+  bool right = run_serially(has_layer ? kernel.after_layer : kernel.run, job) == Status::kDone &&
+               close(values, expected, tolerance);
   for (int p = 0; p < count; ++p) right &= close(grads[p], expected_grads[p], tolerance);
   return right;
 }

@@ -2,11 +2,29 @@
 
 import numpy as np
 
+from fusedloss._core.arrays import Array
+from fusedloss._core.loss import Loss
 from fusedloss._fitting.state import State
 
 _STEP = 0.5
 _MOST_STEPS = 40
 _FAINT = 0.012  # nats gained by a step; Student's t gains as little from about 10 degrees on
+
+
+CERTAIN = (
+    "one value lies within every row's bounds, as when all are censored on one side, so the outputs "
+    "run off to infinity and predict nothing"
+)
+
+
+def is_certain(loss: Loss, y: Array) -> bool:
+    """Whether one constant can put all the probability within every row's bounds."""
+    if loss.spec.target.kind != "interval":
+        return False
+    lower, upper = y.T
+    is_one_sided = upper.min() == np.inf or lower.max() <= loss.spec.target.support.low
+    has_spread = len(loss.spec.outputs) > 1
+    return bool(is_one_sided or (has_spread and lower.max() < upper.min()))
 
 
 def edge_of_plateau(state: State, column: int, start: float) -> float:

@@ -187,6 +187,8 @@ def trace(function: Callable[..., Any], inputs: range) -> Nodes:
 
 def trace_several(function: Callable[..., Any], inputs: range) -> tuple[Named, ...]:
     """For a function that returns a sequence, a dict or one number. Only a dict gives names."""
+    if not callable(function):
+        raise TypeError(f"from_formula takes functions, not {function!r}")
     recording, arguments = _stand_ins(inputs)
     found = function(*arguments)
     if isinstance(found, Mapping):

@@ -1,5 +1,6 @@
 """Mixtures, with the methods of a frozen `scipy.stats` distribution, which has none of them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from numpy.typing import ArrayLike
 from scipy import special, stats
 
 from fusedloss._core.arrays import Array
+from fusedloss.losses.scipy_families import first_count
 
 
 class _Frozen:
@@ -64,21 +66,17 @@ class ExtraZeros(_Frozen):
 
     def ppf(self, q: ArrayLike) -> Any:
         q = np.asarray(q, float)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            level = np.where(q == 1, 1, np.minimum((q - self._zero) / self._rest, 1))
-        found = self._or_zero(self.counts.ppf(level), q, is_zero=q <= self._zero)
-        return (found - ((found > 0) & (q < 1) & (self.cdf(found - 1) >= q)))[
-            ()
-        ]  # `level` is rounded
+        return self._search(lambda k: self.cdf(k) < q, q, at_infinity=1)
 
     def isf(self, q: ArrayLike) -> Any:
         q = np.asarray(q, float)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            found = self._or_zero(self.counts.isf(q / self._rest), q, is_zero=q >= self._rest)
-        return (found - ((found > 0) & (q > 0) & (self.sf(found - 1) <= q)))[()]
+        return self._search(lambda k: self.sf(k) > q, q, at_infinity=0)
 
-    def _or_zero(self, found: Array, q: Array, *, is_zero: Array) -> Array:
-        return np.where((q >= 0) & (q <= 1), np.where(is_zero, 0, np.maximum(found, 0)), np.nan)
+    def _search(self, is_too_low: Callable[[Array], Array], q: Array, *, at_infinity: int) -> Any:
+        is_valid = (q >= 0) & (q <= 1) & ~np.isnan(self.cdf(0))
+        is_sought = is_valid & (q != at_infinity)
+        found = first_count(lambda k: is_sought & is_too_low(k), is_valid.shape)
+        return np.where(is_sought, found, np.where(is_valid, np.inf, np.nan))[()]
 
     def mean(self) -> Any:
         return self._rest * self.counts.mean()

@@ -94,11 +94,11 @@ class _NegativeBinomial(stats.rv_discrete):  # type: ignore[misc]
 
     def _ppf(self, q: Array, log_mean: Array, log_size: Array) -> Any:
         shape = np.broadcast(q, log_mean, log_size).shape
-        return _first_count(lambda k: self._cdf(k, log_mean, log_size) < q, shape)
+        return first_count(lambda k: self._cdf(k, log_mean, log_size) < q, shape)
 
     def _isf(self, q: Array, log_mean: Array, log_size: Array) -> Any:
         shape = np.broadcast(q, log_mean, log_size).shape
-        return _first_count(lambda k: self._sf(k, log_mean, log_size) > q, shape)
+        return first_count(lambda k: self._sf(k, log_mean, log_size) > q, shape)
 
     def _rvs(
         self, log_mean: Array, log_size: Array, size: Any = None, random_state: Any = None
@@ -135,7 +135,7 @@ def _tails(k: Array, log_mean: Array, log_size: Array) -> tuple[Array, Array]:
     return np.where(p_is_smaller, below, above), np.where(p_is_smaller, above, below)
 
 
-def _first_count(is_too_low: Callable[[Array], Array], shape: tuple[int, ...]) -> Array:
+def first_count(is_too_low: Callable[[Array], Array], shape: tuple[int, ...]) -> Array:
     """The least count that is not too low, by doubling and then halving."""
     low, high = np.full(shape, -1.0), np.zeros(shape)
     while (short := is_too_low(high) & (high < np.inf)).any():

@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from fusedloss._core.arrays import Array
 from fusedloss._core.loss import Loss
 from fusedloss._fitting.data import Data, counted
+from fusedloss._fitting.plateau import CERTAIN, is_certain
 from fusedloss._fitting.search import best_shift
 from fusedloss._fitting.state import State
 from fusedloss.boosting._coordinates import Coordinates, outputs_from
@@ -176,7 +177,11 @@ class BoostedModel(LikelihoodModel):
         if on_valid and eval_set is None and is_regression:
             self.start_ += _level(on_train, on_valid, first=self.scale_[0])
 
-        if not all(np.isfinite(x.mean_loss()) for x in (on_train, on_valid) if x):
+        if is_certain(loss, data.y):
+            warnings.warn(
+                f"BoostedModel has no best fit: {CERTAIN}", ConvergenceWarning, stacklevel=2
+            )
+        elif not all(np.isfinite(x.mean_loss()) for x in (on_train, on_valid) if x):
             warnings.warn(
                 "BoostedModel has left the loss's domain on some rows; write the formula so that "
                 "any output is valid, as with a log or a logit",

@@ -20,6 +20,7 @@ from fusedloss._fitting.linear import blocks
 from fusedloss._fitting.linear.inference import Fit
 from fusedloss._fitting.linear.solver import Solution, solve
 from fusedloss._fitting.linear.survey import NotFinite
+from fusedloss._fitting.plateau import CERTAIN
 from fusedloss.sklearn._base import LikelihoodModel
 from fusedloss.sklearn._one_hot import one_hot, one_hot_names
 
@@ -167,6 +168,8 @@ class LinearModel(LikelihoodModel):
                 f"{start}, and there is none: the spread shrinks to 0 on rows that are fitted "
                 "exactly. Share the spread, or use a positive alpha"
             )
+        if found.trouble == "is certain":
+            return f"{start}, and there is none: {CERTAIN}"
         has_classes = self.loss.spec.target.kind == "class"
         output = self.loss.spec.outputs[0 if has_classes else found.output]
         if output.role in ("shape", "spread", "share") or (
@@ -256,7 +259,8 @@ class LinearModel(LikelihoodModel):
         check_is_fitted(self)
         if not self.loss.spec.smooth:
             raise ValueError(
-                f"{method} needs a smooth loss, but {self.loss!r} has kinks; bootstrap"
+                f"{method} needs a smooth loss, but {self.loss!r} has kinks. Bootstrap for errors, "
+                "and compare models by score"
             )
         if self.alpha > 0 or not getattr(self, "drops_first_", True):  # alpha may have been reset
             raise ValueError(f"{method} needs alpha=0, since a penalty biases the coefficients")

@@ -64,7 +64,7 @@ template <class Law, class T>
   const V by_scale = fma(near, pull, by_width), bend = times_or_zero(pull, lean) + by_rise;
   return {.value = m.nll,
           .grad = {pull, by_scale},
-          .curvature = {max(bend, 0), by_scale * by_scale},
+          .curvature = {},
           .hessian = {bend, fma(pull, by_width - 1, fma(near, bend, by_slope)),
                       fma(by_width, fma(2 * near, pull, by_width),
                           fma(near * near, bend, by_squares - by_scale))}};
@@ -96,8 +96,6 @@ FL_INLINE Terms<T, 2> within(SmallestExtreme, const Span<T>& z) {
     t.hessian[2] += fma(bend, stretch * stretch,
                         -pull * (stretch - times_or_zero(narrowness, z.width + narrowness)));
   }
-  t.curvature[0] = max(t.hessian[0], 0);
-  t.curvature[1] = t.grad[1] * t.grad[1];
   return t;
 }
 
@@ -119,14 +117,12 @@ template <class FamilyOfY>
 struct Censored {
   using Family = FamilyOfY;
   using Law = typename Family::Law;
-  static constexpr Support kSupport =
-      Family::kOfLogs ? Support{.rule =
-                                    "be a lower bound of 0 or more, or -inf, and then a positive "
-                                    "upper bound that is no less, not both inf",
-                                .low = 0}
-                      : Support{.rule =
-                                    "be a lower bound and then an upper bound that is no less, and "
-                                    "not the same infinity twice"};
+  static constexpr Support kSupport = {
+      .rule = Family::kOfLogs ? "be a lower and an upper bound around a positive value, such as "
+                                "[t, t] for an event at t and [t, inf] for none by then"
+                              : "be a lower and an upper bound around a finite value, such as [y, "
+                                "y] for y itself and [y, inf] for any above it",
+      .low = Family::kOfLogs ? 0 : -kInf};
   static constexpr int kTargets = 2;
   static constexpr double kCost = std::is_same_v<Law, SmallestExtreme> ? 1.5 : 3.2;
   static constexpr double kFloor = Family::kOfLogs ? 0 : -kInf;
@@ -170,10 +166,12 @@ struct Censored {
     };
     Terms<T, 2> terms;
     terms.value = pick(point.value, span.value) + trouble;
-    for_each_constant<2>([&](auto p) FL_ALWAYS {
-      terms.grad[p] = pick(point.grad[p], span.grad[p]);
-      terms.curvature[p] = pick(point.curvature[p], span.curvature[p]);
-    });
+    for_each_constant<2>([&](auto p)
+                             FL_ALWAYS { terms.grad[p] = pick(point.grad[p], span.grad[p]); });
+    // A bound says less of the scale than a value does. Yet with a smaller curvature, trees would
+    // shrink the scale without end wherever every row is censored.
+    terms.curvature[0] = pick(point.curvature[0], max(span.hessian[0], 0));
+    terms.curvature[1] = point.curvature[1];
     for_each_constant<3>(
         [&](auto i) FL_ALWAYS { terms.hessian[i] = pick(point.hessian[i], span.hessian[i]); });
     return in_units(terms, scale.inverse);

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -25,10 +26,12 @@ _MOST_STEPS = 3000
 _LONGEST = 2.0  # of a trial step, in the outputs' units
 _SMALL = 1e-5  # a step that no longer matters, in those units
 _FAR = 30.0  # in those units, farther than a minimum's flat bottom reaches
+_NUDGE, _MOST_RESTARTS = 1e-3, 20  # for a descent that has stopped on a kink
 _NEAR = 0.03  # the distance within which a Hessian still holds
 
-# An output runs off to infinity, a spread shrinks to nothing, or the steps lead nowhere.
-Trouble: TypeAlias = Literal["runs off", "collapses", "stalls"]
+# An output runs off to infinity, a spread shrinks to nothing, the steps lead nowhere, or one
+# constant suits every row perfectly.
+Trouble: TypeAlias = Literal["runs off", "collapses", "stalls", "is certain"]
 
 
 class Scales(NamedTuple):
@@ -153,11 +156,37 @@ class Descent:
             raise NotFinite
         self._reached = Outcome(theta, 0, inherited or self._guess(theta, at_start=True))
         try:
-            return self._steps(point, tolerance=tolerance, inherited=inherited, patience=patience)
+            steps = partial(
+                self._steps, tolerance=tolerance, inherited=inherited, patience=patience
+            )
+            outcome = steps(point)
+            return outcome if self.is_smooth else self._past_kinks(outcome, steps)
         except ValueError as error:
             if not is_about_a_spread(error):
                 raise
             return self._reached._replace(trouble="collapses")
+
+    def _past_kinks(self, outcome: Outcome, steps: Callable[[Point], Outcome]) -> Outcome:
+        """On a kink, the gradient may lead nowhere though the loss can still fall.
+
+        So the descent begins again a little way off, for as long as that gains anything.
+        """
+        rng, least = np.random.default_rng(0), self.likelihood.at(outcome.theta).value
+        for _ in range(0 if outcome.trouble else _MOST_RESTARTS):
+            nudge = rng.standard_normal(outcome.theta.shape) * self.likelihood.is_free
+            nudge[:, 1:] /= np.sqrt(
+                np.where(self.survey.variances > 0, self.survey.variances, np.inf)
+            )[1:]
+            nudge *= _NUDGE / self.sizes(nudge).clip(1e-300)[:, None]
+            start = self.likelihood.at(outcome.theta + nudge)
+            if start.value == np.inf:
+                break
+            again = steps(start)
+            value = self.likelihood.at(again.theta).value
+            if again.trouble or not value < least - 1e-9 * self.scales.dispersion:
+                break
+            outcome, least = again._replace(steps=outcome.steps + again.steps), value
+        return outcome
 
     def _steps(
         self, point: Point, *, tolerance: float, inherited: Metric | None, patience: int

@@ -17,7 +17,7 @@ from fusedloss._fitting.linear.descent import Descent, Outcome, Scales, Trouble
 from fusedloss._fitting.linear.likelihood import Likelihood
 from fusedloss._fitting.linear.survey import NotFinite, survey
 from fusedloss._fitting.outputs import constant_outputs
-from fusedloss._fitting.plateau import edge_of_plateau
+from fusedloss._fitting.plateau import edge_of_plateau, is_certain
 from fusedloss._fitting.search import best_shift
 from fusedloss._fitting.state import State
 
@@ -110,8 +110,13 @@ def solve(loss: Loss, data: Data, *, alpha: float, is_shared: Array) -> Solution
 def _checked(descent: Descent, outcome: Outcome) -> Outcome:
     """Looks for what the descent's own tests cannot see."""
     spec = descent.likelihood.loss.spec
+    y = counted(descent.likelihood.data._replace(X=None)).y
+    if is_certain(descent.likelihood.loss, y):
+        return outcome._replace(trouble="is certain")
     if outcome.trouble:
         return outcome
+    if spec.target.kind == "count" and not y.any():  # the gradient has underflowed
+        return outcome._replace(trouble="runs off")
     if spec.has_weightless_class:  # it starts where all is flat
         return outcome._replace(trouble="runs off")
     if not spec.smooth and spec.outputs[0].link is None:
