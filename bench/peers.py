@@ -58,6 +58,7 @@ def torch_loss(problem: Problem) -> Callable[..., Any]:
     import torch.nn.functional as F
 
     loss, xp = problem.loss, namespaces.for_torch()
+    is_plain_binary = loss == fl.BinaryCrossEntropy()
     class_weight = getattr(loss, "class_weight", None)
     class_weight = class_weight and torch.tensor(
         class_weight, dtype=tensor(problem.outputs[0]).dtype
@@ -89,7 +90,7 @@ def torch_loss(problem: Problem) -> Callable[..., Any]:
             return _mean(_mixture(xp, torch.logsumexp, y, *outputs), w)
         if w is None and isinstance(loss, fl.MSE):
             return F.mse_loss(x, y)
-        if w is None and loss == fl.BinaryCrossEntropy():
+        if w is None and is_plain_binary:
             return F.binary_cross_entropy_with_logits(x, y)
         if w is None and isinstance(loss, fl.Huber):
             return F.huber_loss(x, y, delta=loss.delta)

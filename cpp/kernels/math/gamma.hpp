@@ -128,12 +128,13 @@ FL_INLINE Vec<T> digamma_step(Vec<T> a, Vec<T> b) {
   const Vec<T> slopes = stirling(sum, log_a + growth).slope / sum - stirling(a, log_a).slope / a;
   Vec<T> result = growth + fma(0.5 / a, b / sum, slopes);
   // The slopes cancel over a short step, so that is trigamma's integral by Gauss's two points.
-  if (const Mask<T> is_short = b < 1e-4 * a; any(is_short)) {
+  const Mask<T> is_short = b < 1e-4 * a;
+  if (any(is_short)) {
     const auto at = [&](double share)
                         __attribute__((noinline)) { return trigamma(fma(b, share, a)); };
     result = select(is_short, 0.5 * b * (at(0.21132486540518712) + at(0.7886751345948129)), result);
   }
-  const Mask<T> is_usual = (a > 1e-10) & (b > 0) & (sum < 1e25 * a);
+  const Mask<T> is_usual = (b > 0) & (is_short | ((a > 1e-10) & (sum < 1e25 * a)));
   if (!any(!is_usual)) return result;
   const auto out_of_line = [](Vec<T> x) __attribute__((noinline)) { return digamma(x); };
   return select(is_usual, result, out_of_line(sum) - out_of_line(a));

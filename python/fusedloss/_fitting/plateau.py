@@ -12,8 +12,8 @@ _FAINT = 0.012  # nats gained by a step; Student's t gains as little from about 
 
 
 CERTAIN = (
-    "one value lies within every row's bounds, as when all are censored on one side, so the outputs "
-    "run off to infinity and predict nothing"
+    "one value lies within every row's bounds, as when all are censored on one side, so the "
+    "outputs run off to infinity and predict nothing"
 )
 
 
