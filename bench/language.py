@@ -188,7 +188,7 @@ def whole_job(name: str, trains: bool) -> Contest:
         return run
 
     entries = {OURS: partial(job, "high"), "unpatched": partial(job, None)}
-    return with_memory(Contest(entries, {'"highest"': partial(job, "highest")}, compiles=False))
+    return with_memory(Contest(entries, {'"highest"': partial(job, "highest")}, least_calls=3))
 
 
 def _step(optimiser: Any, loss: Any) -> Any:
@@ -236,7 +236,7 @@ def distillation(heads_alone: bool) -> Contest:
         OURS: partial(job, Loss(fl.Linear(fl.KLDivergence()))),
         "kl_div": partial(job, by_kl_div),
     }
-    return with_memory(Contest(entries, compiles=False))
+    return with_memory(Contest(entries, least_calls=3))
 
 
 def cases(options: Namespace) -> Iterator[Case]:

@@ -104,7 +104,7 @@ struct Likelihood {
   using Family = FamilyOfY;
   static constexpr Support kSupport = Family::kOfLogs ? kPositive : kAnyReal;
   static constexpr int kTargets = 1;
-  static constexpr double kCost = 0.7;
+  static constexpr double kCost = 0.95;
 
   template <class T>
   static FL_INLINE Terms<T, 2> terms(Vec<T> y, Vec<T> location, const Scale<T>& scale) {

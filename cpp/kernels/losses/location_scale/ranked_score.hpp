@@ -14,7 +14,7 @@ struct RankedScore {
   using Law = typename Family::Law;
   static constexpr Support kSupport = kAnyReal;
   static constexpr int kTargets = 1;
-  static constexpr double kCost = 0.7;
+  static constexpr double kCost = 0.95;
 
   template <class T>
   static FL_INLINE Terms<T, 2> terms(Vec<T> y, Vec<T> location, const Scale<T>& scale) {
