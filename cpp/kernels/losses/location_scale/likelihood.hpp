@@ -78,7 +78,7 @@ FL_INLINE Terms<T, 2> within(SmallestExtreme, const Span<T>& z) {
   const V h = PlainExp<T>(z.lower).value(), lower = keep(h != 0, z.lower), mixed = fma(lower, h, h);
   Terms<T, 2> t = {
       .value = h, .grad = {-h, -lower * h}, .curvature = {}, .hessian = {h, mixed, lower * mixed}};
-  if (any(z.upper < kInf)) {
+  if (any(z.upper != kInf)) {
     // Below -50 the probability is proportional to exp(upper). It is found there, and scaled back.
     const V upper = max(z.upper, -50);
     const PlainExp<T> shrink(-z.width);
