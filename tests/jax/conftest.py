@@ -10,6 +10,8 @@ else:
     import jax
 
     jax.config.update("jax_num_cpu_devices", 2)
+# The tests compile thousands of tiny programs, and optimising those is most of their time.
+jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture
