@@ -6,8 +6,8 @@ m logsumexp(x) + z logsumexp(x)², plus linear terms. So for p = softmax(x), its
     (m + 2 z logsumexp(x)) (diag(p) - p p') + 2 z p p'.
 
 `focal_gamma` multiplies the first part, C, by F(n), where n is the label's -log p. With d the
-gradient of n and c that of C, m becomes F m + F' C, and the Hessian gains F'' C d d' + F' (d c' + c
-d').
+gradient of n and c that of C, m becomes F m + F' C, and the Hessian gains
+F'' C d d' + F' (d c' + c d').
 """
 
 from fractions import Fraction

@@ -46,9 +46,7 @@ class Scales(NamedTuple):
     def of(cls, state: State) -> Scales:
         curvatures, squares = state.mean_sizes(*row_curvatures(state))
         spec = state.loss.spec
-        is_smooth = (
-            not has_kinks(state, float(state.typical.std()) or 1.0) if spec.sharp else spec.smooth
-        )
+        is_smooth = not has_kinks(state, _target_unit(state)) if spec.sharp else spec.smooth
         if spec.target.classifies:
             unit = float(state.loss.spec.options.get("temperature", 1))  # type: ignore[arg-type]
             return cls(curvatures, np.full(len(curvatures), unit), 1.0, is_smooth)
@@ -59,12 +57,17 @@ class Scales(NamedTuple):
         return cls(curvatures, units, float(squares[0] / curvatures[0]), is_smooth)
 
 
+def _target_unit(state: State) -> float:
+    """The spread of the typical targets, or 1 where they are all alike."""
+    return float(state.typical.std()) or 1.0
+
+
 def row_curvatures(state: State) -> tuple[Array, Array]:
     """Each row's gradient, and a positive curvature for each of its outputs."""
     grad, hess = state.grad_and_hess()
     for column, output in enumerate(state.loss.spec.outputs):
         if output.link is None or (column == 0 and state.loss.spec.may_act_kinked):
-            unit = float(state.typical.std()) or 1.0
+            unit = _target_unit(state)
             hess[:, column] = measured_curvature(state, column, grad=grad[:, column], unit=unit)
     return grad, hess
 
