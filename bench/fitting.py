@@ -63,7 +63,7 @@ def curvature(dtype: str, order: str) -> Contest:
         {
             "torch autograd": autograd,
             "Objective": whole_round,
-            STREAM: partial(streaming, [raw, y], 2 * raw.nbytes, False),
+            STREAM: partial(streaming, [raw, y], [raw.nbytes] * 2, False),
         },
     )
 

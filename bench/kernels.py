@@ -37,9 +37,9 @@ def contest(
     make: Callable[[], Problem], grad: bool, reuse: bool, plain: Callable[[], Problem] | None
 ) -> Contest:
     problem = make()
-    written = grad * sum(
+    written = grad * [
         x.size * (4 if x.dtype == np.float16 else x.itemsize) for x in problem.outputs
-    )
+    ]
     yardsticks = {
         STREAM: partial(streaming, [*problem.outputs, *problem.constants], written, reuse)
     }
@@ -139,7 +139,7 @@ def softmax_contest(dtype: str, name: str, shape: tuple[int, int]) -> Contest:
         "JAX": by_jax,
     }
     return Contest(
-        entries, {STREAM: partial(streaming, [a], a.nbytes * (name != "logsumexp"), False)}
+        entries, {STREAM: partial(streaming, [a], [a.nbytes] * (name != "logsumexp"), False)}
     )
 
 

@@ -176,7 +176,7 @@ def log_density(name: str, dtype: str, rows: int, columns: int) -> Contest:
 
     return Contest(
         {OURS: lambda: ours, "NumPy": lambda: numpy, "JAX": jitted},
-        {STREAM: partial(streaming, [X, y], 0, False)},
+        {STREAM: partial(streaming, [X, y], [], False)},
         pause=0.1,
     )
 

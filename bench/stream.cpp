@@ -1,45 +1,89 @@
 // The memory's limit: reads some arrays and writes others, with next to no arithmetic.
 #include <omp.h>
 
+#include <algorithm>
 #include <cstdint>
-#include <initializer_list>
+#include <span>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
 
 namespace {
 
-using Word = std::uint32_t;
+constexpr int kMostArrays = 16;
 
-template <int kReads, int kWrites>
-Word pass(Word* const* arrays, long first, long end) {
-  Word* a[kReads + kWrites];
-  for (int k = 0; k < kReads + kWrites; ++k) a[k] = arrays[k];
-  Word all = 0;
-#pragma omp simd reduction(^ : all)
-  for (long i = first; i < end; ++i) {
-    Word x = 0;
-    for (int k = 0; k < kReads; ++k) x ^= a[k][i];
-    for (int k = 0; k < kWrites; ++k) a[kReads + k][i] = x;
-    all ^= x;
+struct alignas(64) Line {
+  std::uint64_t words[8];
+};
+
+struct Array {
+  Line* lines;
+  long count;
+};
+
+// No one way is the fastest on every CPU and at every size.
+struct Way {
+  long piece;  // lines of the longest array between turns to the next array
+  long prefetches;
+  long bypasses;  // whether stores go past the cache
+};
+
+template <bool kBypasses>
+constexpr auto fill = [](Line& line) {
+#ifdef __x86_64__
+  if (kBypasses) {
+    __m128i* const parts = reinterpret_cast<__m128i*>(&line);
+    for (int i = 0; i < 4; ++i) _mm_stream_si128(parts + i, _mm_set1_epi64x(1));
+    return;
   }
-  return all;
-}
+#endif
+  std::ranges::fill(line.words, 1);
+};
 
-template <int kReads>
-constexpr decltype(&pass<1, 0>) kPasses[] = {pass<kReads, 0>, pass<kReads, 1>, pass<kReads, 2>,
-                                             pass<kReads, 3>};
+// Steps [first, end) of `steps`. Each step takes the same share of every array.
+template <bool kPrefetches, bool kBypasses>
+std::uint64_t pass(std::span<const Array> arrays, int reads, long first, long end, long steps) {
+  constexpr int kAhead = 32, kFraction = 24;  // lines, and bits after the point
+  const int count = arrays.size();
+  long stride[kMostArrays];
+  Line* lines[kMostArrays];
+  for (int k = 0; k < count; ++k) {
+    stride[k] = (arrays[k].count << kFraction) / steps;
+    lines[k] = arrays[k].lines;
+  }
+  const auto each_line = [&](int k, long step, const auto& use) {
+    const long last = (step + 1) * stride[k] >> kFraction;
+    for (long i = step * stride[k] >> kFraction; i < last; ++i) {
+      if (kPrefetches && (k < reads || !kBypasses)) __builtin_prefetch(lines[k] + i + kAhead);
+      use(lines[k][i]);
+    }
+  };
+  std::uint64_t seen = 0;
+  for (long step = first; step < end; ++step) {
+    for (int k = 0; k < reads; ++k) {
+      each_line(k, step, [&](const Line& line) { seen ^= line.words[0]; });  // fetches all of it
+    }
+    for (int k = reads; k < count; ++k) each_line(k, step, fill<kBypasses>);
+  }
+  return seen;
+}
 
 }  // namespace
 
-// `arrays` has up to 5 to read and then up to 3 to write, each of `words`. `side` is read too.
-extern "C" Word stream(Word* const* arrays, int reads, int writes, long words, Word* side,
-                       long side_words, int threads) {
-  const auto passes = {kPasses<1>, kPasses<2>, kPasses<3>, kPasses<4>, kPasses<5>};
-  Word all = 0;
-#pragma omp parallel num_threads(threads) reduction(^ : all) if (words > 16384)
+// `arrays` has those to read and then those to write.
+extern "C" std::uint64_t stream(const Array* arrays, int reads, int writes, const Way* way,
+                                int threads) {
+  const std::span all(arrays, reads + writes);
+  const long longest = std::ranges::max(all, {}, &Array::count).count;
+  const long steps = std::max<long>(longest / way->piece, threads);
+  const auto run = way->prefetches ? (way->bypasses ? pass<true, true> : pass<true, false>)
+                                   : (way->bypasses ? pass<false, true> : pass<false, false>);
+  std::uint64_t seen = 0;
+#pragma omp parallel num_threads(threads) reduction(^ : seen) if (longest > 1024)
   {
     const long part = omp_get_thread_num(), parts = omp_get_num_threads();
-    all ^=
-        passes.begin()[reads - 1][writes](arrays, words * part / parts, words * (part + 1) / parts);
-    all ^= pass<1, 0>(&side, side_words * part / parts, side_words * (part + 1) / parts);
+    seen ^= run(all, reads, steps * part / parts, steps * (part + 1) / parts, steps);
   }
-  return all;
+  return seen;
 }

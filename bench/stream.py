@@ -3,7 +3,9 @@
 import ctypes
 import subprocess
 import tempfile
-from functools import cache
+import timeit
+from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,10 @@ import numpy as np
 
 import fusedloss as fl
 from bench.contest import Contender
+
+LINE = 64  # bytes
+# The fields of `Way` in stream.cpp: the piece, and whether to prefetch and to bypass the cache.
+WAYS = list(product([4, 16, 1024], [0, 1], [0, 1]))
 
 
 @cache
@@ -20,30 +26,29 @@ def _function() -> Any:
         flags = ["-std=c++20", "-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
         subprocess.run(["c++", *flags, source, "-o", f"{folder}/stream.so"], check=True)
         function = ctypes.CDLL(f"{folder}/stream.so").stream
-    pointer, count, size = ctypes.c_void_p, ctypes.c_int, ctypes.c_long
-    function.argtypes = [pointer, count, count, size, pointer, size, count]
+    pointer, count = ctypes.c_void_p, ctypes.c_int
+    function.argtypes = [pointer, count, count, pointer, count]
     return function
 
 
-def streaming(inputs: list[np.ndarray], written: int, reuse: bool) -> Contender:
-    """Reads copies of the inputs, and writes `written` bytes to arrays that NumPy allocates."""
-    size = min(max(x.nbytes for x in inputs), written or 2**62)
-    reads = [np.ones(size // 4, np.uint32) for x in inputs for _ in range(x.nbytes // size)][
-        :5
-    ] or [np.ones(size // 4, np.uint32)]
-    side = np.ones(max(0, sum(x.nbytes for x in inputs) - size * len(reads)) // 4, np.uint32)
-    writes = min(3, round(written / size))
-    kept = [np.ones_like(reads[0]) for _ in range(writes * reuse)]
+def _whole_lines(array: np.ndarray) -> tuple[int, int]:
+    """The address and the number of the cache lines that lie within a contiguous array."""
+    skipped = -array.ctypes.data % LINE
+    return array.ctypes.data + skipped, max(0, array.nbytes - skipped) // LINE
+
+
+def streaming(inputs: list[np.ndarray], written: list[int], reuse: bool) -> Contender:
+    """The fastest of several ways to read the inputs, and to write new arrays of so many bytes."""
+    reads = [x if x.flags.forc else x.copy() for x in inputs]
+    kept = [np.ones(size, np.uint8) for size in written] if reuse else None
     function, threads = _function(), fl.get_num_threads()
-    pointers, side_pointer = (
-        (ctypes.c_void_p * 8)(*(x.ctypes.data for x in reads)),
-        side.ctypes.data,
-    )
+    arrays = (ctypes.c_long * 2 * (len(reads) + len(written)))(*map(_whole_lines, reads))
 
-    def run() -> None:
-        results = kept or [np.empty_like(reads[0]) for _ in range(writes)]
+    def run(way: Any) -> None:
+        results = kept or [np.empty(size, np.uint8) for size in written]
         for i, result in enumerate(results, len(reads)):
-            pointers[i] = result.ctypes.data
-        function(pointers, len(reads), writes, size // 4, side_pointer, side.size, threads)
+            arrays[i] = _whole_lines(result)
+        function(arrays, len(reads), len(written), way, threads)
 
-    return run
+    passes = [partial(run, (ctypes.c_long * 3)(*way)) for way in WAYS if written or not way[2]]
+    return min(passes, key=lambda one: min(timeit.repeat(one, number=1, repeat=4)))
