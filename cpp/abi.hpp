@@ -276,9 +276,11 @@ struct Library {
   const KernelEntry* kernels;
   int kernel_count;
   OperationEntry (*operation)(int);
+  int (*count_exceptions)();  // in flight on this thread; a library may have a C++ runtime of its
+                              // own
 };
 
 }  // namespace fusedloss
 
 // The one symbol that a kernel library exports.
-extern "C" __attribute__((visibility("default"))) const fusedloss::Library* fusedloss_kernels();
+extern "C" const fusedloss::Library* fusedloss_kernels();

@@ -32,8 +32,6 @@ bool is_bfloat16(const py::dtype& dtype) {
 std::optional<Dtype> dtype_of(py::handle array) {
   constexpr int kHalf = 23;
   PyObject* const descr = py::detail::array_proxy(array.ptr())->descr;
-  if (descr == float32_dtype.ptr()) return kFloat32;
-  if (descr == float64_dtype.ptr()) return kFloat64;
   const auto dtype = py::reinterpret_borrow<py::dtype>(descr);
   const int number = dtype.num(), size = dtype.itemsize();
   const auto as = [&](Type type) { return Dtype{type, size, dtype.byteorder() == '>'}; };
@@ -135,6 +133,13 @@ void refuse_autograd(py::handle object, Name name) {
 }
 
 Array as_array(py::handle object, Name name, Autograd autograd) {
+  const bool is_plain = Py_TYPE(object.ptr()) == Api::get().PyArray_Type_;
+  if (is_plain &&
+      py::detail::array_proxy(object.ptr())->nd <= kMaxAxes) {  // the usual types, at once
+    const PyObject* const descr = py::detail::array_proxy(object.ptr())->descr;
+    if (descr == float32_dtype.ptr()) return {Reference::borrow(object), kFloat32, false};
+    if (descr == float64_dtype.ptr()) return {Reference::borrow(object), kFloat64, false};
+  }
   if (PyFloat_CheckExact(object.ptr())) {
     Array number = allocate(Type::kFloat64, 0, nullptr, nullptr);
     *reinterpret_cast<double*>(number.data()) = PyFloat_AS_DOUBLE(object.ptr());
@@ -143,7 +148,7 @@ Array as_array(py::handle object, Name name, Autograd autograd) {
   }
   Array array{.object = Reference::borrow(object), .dtype = {}, .weak = false};
   std::optional<Dtype> dtype;
-  if (Py_TYPE(object.ptr()) == Api::get().PyArray_Type_) dtype = dtype_of(object);
+  if (is_plain) dtype = dtype_of(object);
   if (!dtype) {
     if (autograd == Autograd::kRefuse && !PyLong_CheckExact(object.ptr()))
       refuse_autograd(object, name);

@@ -14,7 +14,7 @@ namespace fusedloss {
 namespace {
 
 int count_of(py::handle threads) {
-  const long count = PyLong_AsLong(threads.ptr());
+  const auto count = PyLong_AsLong(threads.ptr());
   if (count == -1 && PyErr_Occurred()) throw py::error_already_set();
   return count;
 }

@@ -1,4 +1,6 @@
 // The list of kernels. A Python class names the one that it runs.
+#include <exception>
+
 #include "kernels/formula/formula.hpp"
 #include "kernels/loops/elementwise/elementwise.hpp"
 #include "kernels/losses/beta.hpp"
@@ -73,9 +75,16 @@ const std::vector<KernelEntry> kAll = [] {
   return all;
 }();
 
-const Library kLibrary = {kAll.data(), static_cast<int>(kAll.size()), formula_operation};
+const Library kLibrary = {kAll.data(), static_cast<int>(kAll.size()), formula_operation,
+                          std::uncaught_exceptions};
 
 }  // namespace
 }  // namespace fusedloss
 
-const fusedloss::Library* fusedloss_kernels() { return &fusedloss::kLibrary; }
+#ifdef _WIN32
+#define FL_EXPORT __declspec(dllexport)
+#else
+#define FL_EXPORT __attribute__((visibility("default")))
+#endif
+
+extern "C" FL_EXPORT const fusedloss::Library* fusedloss_kernels() { return &fusedloss::kLibrary; }

@@ -1,5 +1,6 @@
 #include "runtime/executor.hpp"
 
+#include "runtime/isa.hpp"
 #include "runtime/platform.hpp"
 #include "runtime/pool.hpp"
 #include "runtime/shelves.hpp"
@@ -26,7 +27,8 @@ class Executor::Shared final : public Chunks {
   void work(int thread) override {
     if (thread == 0) return work_with(thread, *executor_.shelf);
     // A thread that could not report a lack of memory leaves the work to the others.
-    if (platform::prepare_to_throw()) work_with(thread, ShelfLoan(thread).shelf());
+    if (platform::prepare_to_throw(library().count_exceptions))
+      work_with(thread, ShelfLoan(thread).shelf());
   }
 
   void idle() override { stopped(); }

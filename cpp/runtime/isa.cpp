@@ -12,7 +12,7 @@ namespace {
 const Library* loaded = nullptr;
 std::string loaded_name;
 
-std::string path_of(const std::string& isa) {
+std::filesystem::path path_of(const std::string& isa) {
   return platform::sibling_library("fusedloss_" + isa);
 }
 
@@ -20,7 +20,8 @@ std::string path_of(const std::string& isa) {
 
 std::vector<std::string> available_isas() {
   std::vector<std::string> names = supported_isas();
-  std::erase_if(names, [](const std::string& isa) { return !platform::exists(path_of(isa)); });
+  std::erase_if(names,
+                [](const std::string& isa) { return !std::filesystem::exists(path_of(isa)); });
   if (names.empty()) throw std::runtime_error("this build has no kernels that this CPU can run");
   return names;
 }

@@ -1,7 +1,7 @@
 #include "runtime/shelves.hpp"
 
 #include <atomic>
-#include <cstdlib>
+#include <new>
 
 #include "runtime/platform.hpp"
 
@@ -13,6 +13,7 @@ constexpr Index kMostKept = Index{24} << 20;
 // Smaller buffers come from malloc, since whole pages would waste memory and crowd the cache's
 // sets.
 constexpr Index kLeastPaged = Index{64} << 10;
+constexpr std::align_val_t kCacheLine{64};
 
 // There is no lock to be held across a fork. A shelf that was lent then just stays lent.
 struct alignas(64) Place {
@@ -26,7 +27,7 @@ void release(Buffer& buffer) {
   if (buffer.bytes >= kLeastPaged) {
     platform::release_pages(buffer.data, buffer.bytes);
   } else {
-    std::free(buffer.data);
+    operator delete(buffer.data, kCacheLine);
   }
   bytes_held -= buffer.bytes;
   buffer = {};
@@ -35,8 +36,8 @@ void release(Buffer& buffer) {
 bool grow(Buffer& buffer, Index bytes) {
   release(buffer);
   bytes = (bytes + 63) / 64 * 64;
-  buffer.data =
-      bytes >= kLeastPaged ? platform::allocate_pages(bytes) : std::aligned_alloc(64, bytes);
+  buffer.data = bytes >= kLeastPaged ? platform::allocate_pages(bytes)
+                                     : operator new(bytes, kCacheLine, std::nothrow);
   if (!buffer.data) return false;
   buffer.bytes = bytes;
   bytes_held += bytes;

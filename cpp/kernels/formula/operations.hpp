@@ -46,7 +46,8 @@ constexpr Operation operation(const char* name, Function) {
 
 template <class V>
 FL_INLINE V log_add_exp(V a, V b) {
-  return select(a == b, a + kLog2, select(a < b, b, a) + log1p(exp_nonpositive(-abs(a - b))));
+  return select(a == b, a + kLog2,
+                select(a < b, b, a) + log1p_of_fraction(exp_nonpositive(-abs(a - b))));
 }
 
 // For a function through the origin: a zero keeps its sign, as in NumPy.

@@ -34,7 +34,8 @@ struct Beta : ElementwiseLoss {
     const Mask<T> mirrored = x > 0;
     const V y = select(mirrored, 1 - given, given), rest = select(mirrored, given, 1 - given);
     const V size = min(abs(x), kLimit), e = exp_nonpositive(-size), over_n = 1 + e;
-    const V n = 1 / over_n, m = e * n, over_m = over_n / e, log_n = -log1p(e), log_m = log_n - size;
+    const V n = 1 / over_n, m = e * n, over_m = over_n / e, log_n = -log1p_of_fraction(e),
+            log_m = log_n - size;
     const V own = (y - m) * over_m, other = (m - y) * over_n;
     const Log<T> own_log(y * over_m, own), other_log(rest * over_n, other);
     const V deviance = c.value * fma(m, own_log.taken_from(own), n * other_log.taken_from(other));

@@ -24,7 +24,7 @@ struct Binary : ElementwiseLoss {
 
   static FL_INLINE Terms<T, 2> terms(V y, V x, Parameter pos_weight) {
     const V a = pos_weight.value * y, b = 1 - y;
-    const V e = exp_nonpositive(-abs(x)), likelier = 1 / (1 + e), log_sum = log1p(e);
+    const V e = exp_nonpositive(-abs(x)), likelier = 1 / (1 + e), log_sum = log1p_of_fraction(e);
     const Mask<T> positive = x > 0;
     const V against = select(positive, b, a), towards = select(positive, a, b);
     const V pull = fma(-towards, e, against) * likelier;

@@ -23,29 +23,35 @@ struct Gamma : ElementwiseLoss {
   }
 
   static FL_INLINE Terms<T, 2> terms(V y, V eta, const Parameter& k) {
-    const Log<T> log_y(y);
-    const V r = -log_y.taken_from(eta);
-    const ScaledExp<T> ratio = log_y.x_over_exp(eta);
-    V deviance = times_or_zero(ratio.remainder(r), k.value);
-    V excess = times_or_zero(ratio.minus_one(), k.value);
-    if constexpr (!kIsFloat<T>) {
-      // exp(r) may overflow where k exp(r) does not, and the other terms are lost beside it.
-      if (const Mask<T> huge = r > 700; any(huge)) {
-        deviance = select(huge, ratio.times(k.value), deviance);
-        excess = select(huge, deviance, excess);
-      }
+    const V ratio = ModerateExp<T>(-eta).times(y);
+    const NormalLog<T> r(ratio);
+    V log_y = -r.taken_from(-eta), stiffness = k.value * ratio;
+    V deviance = k.value * r.taken_from(ratio - 1), excess = k.value * (ratio - 1);
+    if constexpr (!kIsFloat<T>) {  // an infinite shape times 0
+      deviance = keep(ratio != 1, deviance);
+      excess = keep(ratio != 1, excess);
+    }
+    // exp(r) may leave the range where k exp(r) and k r do not.
+    const Mask<T> far =
+        kIsFloat<T> ? ratio < 1e-37 : (ratio < 1e-307) | (ratio > 1e307) | (abs(eta) > 1400);
+    if (any(far)) [[unlikely]] {
+      const Log<T> own(y);
+      log_y = select(far, own.value(), log_y);
+      stiffness = select(far, own.x_over_exp(eta).times(k.value), stiffness);
+      excess = select(far, select(ratio < 1, -k.value, stiffness), excess);
+      deviance =
+          select(far, select(ratio < 1, k.value * (own.taken_from(eta) - 1), stiffness), deviance);
     }
     const V by_shape = deviance + (k.remainder.slope - 0.5);
     const V information = shape_information(k.value);
-    return {.value = deviance + (log_y.value() + fma(-0.5, k.log, kHalfLog2Pi) + k.remainder.value),
+    return {.value = deviance + (log_y + (fma(-0.5, k.log, kHalfLog2Pi) + k.remainder.value)),
             .grad = {-excess, by_shape},
             .curvature = {k.value, information},
-            .hessian = {ratio.times(k.value), -excess,
-                        deviance + (k.remainder.slope + (information - 0.5))}};
+            .hessian = {stiffness, -excess, deviance + (k.remainder.slope + (information - 0.5))}};
   }
 
   FL_INLINE Terms<T, 2> operator()(V y, V eta, V log_shape) const {
-    return terms(y, eta, {log_shape, exp(log_shape)});
+    return terms(y, eta, {log_shape, ModerateExp<T>(log_shape).value()});
   }
 };
 

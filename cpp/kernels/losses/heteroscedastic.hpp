@@ -14,6 +14,7 @@ struct Heteroscedastic : ElementwiseLoss {
   static constexpr std::array kOutputs = {"mean", "spread"};
   static constexpr const char* kOutputRule = "give a positive variance";
   static constexpr double kCost = 0.3;
+  static constexpr bool kHoistsLast = true;
   V min_variance, beta, constant;
   bool has_min_variance, has_beta;
 
@@ -31,13 +32,13 @@ struct Heteroscedastic : ElementwiseLoss {
     if (!has_min_variance) min_variance = 0;
   }
 
-  FL_INLINE Mask<T> invalid(V spread) const { return Spread::invalid(spread, min_variance); }
+  // With no minimum an invalid spread is extreme too, so float need not look twice.
+  FL_INLINE Mask<T> invalid(V spread) const {
+    return kIsFloat<T> && !has_min_variance ? Mask<T>{} : Spread::invalid(spread, min_variance);
+  }
 
-  // Far below its minimum, a variance's slope underflows before it meets z^2.
-  FL_INLINE Mask<T> needs_double(V, V, V spread) const
-    requires Spread::kIsLogarithmic
-  {
-    return has_min_variance ? spread < -35 : Mask<T>{};
+  FL_INLINE Mask<T> needs_double(V, V, V spread) const {
+    return Spread::extreme(spread, has_min_variance);
   }
 
   FL_INLINE Terms<T, 2> operator()(V y, V mean, V spread) const {
@@ -81,6 +82,7 @@ struct Heteroscedastic : ElementwiseLoss {
   FL_INLINE Standardised<T> floored(V residual, V spread) const {
     const Dual<T> variance = Spread::variance(spread, min_variance);
     const Standardised<T> s = from_variance(residual, variance);
+    if constexpr (kIsFloat<T>) return s;
     // Where the variance overflows, the minimum is lost in rounding anyway.
     const Mask<T> huge = variance.value > std::numeric_limits<Scalar<T>>::max() / 4;
     return any(huge) ? select(huge, Spread::exact(residual, spread), s) : s;

@@ -12,23 +12,28 @@ struct Laplace : ElementwiseLoss {
   FL_OPTIONS(FixedOptions, scale);
   static constexpr std::array kOutputs = {"location", "log_scale"};
   static constexpr double kCost = 0.2;
+  static constexpr bool kHoistsLast = true;
 
   struct Parameter {
     V log;
-    ScaledExp<T> inverse;
+    ModerateExp<T> inverse;
     static FL_INLINE Parameter fixed(double scale) {
       // The second factor puts back what rounding the logarithm to T has lost.
       const Scalar<T> log = std::log(scale);
-      return {log, ScaledExp<T>(-log), std::exp(static_cast<double>(log)) / scale};
+      return {log, ModerateExp<T>(-log), std::exp(static_cast<double>(log)) / scale};
     }
     V correction = 1;
   };
+
+  static FL_INLINE Mask<T> needs_double(V, V, V log_scale) {
+    return abs(log_scale) > kModerateExponent;
+  }
 
   static FL_INLINE Terms<T, 2> terms(V y, V location, const Parameter& b) {
     const V residual = location - y, inverse = b.inverse.value() * b.correction;
     const V z = b.inverse.times(abs(residual)) * b.correction;
     const V at_kink = keep(residual != residual, kNaN);
-    const V pull = select(residual > 0, inverse, select(residual < 0, -inverse, at_kink));
+    const V pull = select(abs(residual) > 0, copysign(inverse, residual), residual);  // 0 or NaN
     return {.value = z + (b.log + kLog2),
             .grad = {pull, 1 - z},
             .curvature = {inverse * inverse, 1},
@@ -36,7 +41,7 @@ struct Laplace : ElementwiseLoss {
   }
 
   FL_INLINE Terms<T, 2> operator()(V y, V location, V log_scale) const {
-    return terms(y, location, {log_scale, ScaledExp<T>(-log_scale)});
+    return terms(y, location, {log_scale, ModerateExp<T>(-log_scale)});
   }
 };
 

@@ -33,13 +33,14 @@ struct NegativeBinomial : ElementwiseLoss {
       above = max(eta - (kLimit + 50), 0);
       eta = clamp(eta, select(seen, -kLimit, -kInf), kLimit + 50);
     }
-    const V n = size.value, m = exp(eta), total = y + n, inverse = 1 / (n + m);
+    const V n = size.value, m = ModerateExp<T>(eta).value(), total = y + n, inverse = 1 / (n + m);
     const V a = (y - m) * inverse, ratio = total * inverse, excess = n * a;
-    const V size_deviance = n * Log<T>(ratio, a).taken_from(a) + times_or_zero(above, n);
+    const V size_deviance = n * ModerateLog<T>(ratio, a).taken_from(a) + times_or_zero(above, n);
 
     const V count = select(seen, y, 1), per_count = 1 / count, b = -excess * per_count;
-    const V count_deviance = y * (Log<T>(ratio * m * per_count, b).taken_from(b) + below);
-    const V growth = log1p(y / n), log_y = log(count);
+    const V count_deviance = y * (ModerateLog<T>(ratio * m * per_count, b).taken_from(b) + below);
+    const V per_size = y / n, growth = ModerateLog<T>(1 + per_size, per_size).value();
+    const V log_y = ModerateLog<T>(count).value();
     const Dual<T> s = stirling(total, size.log + growth);
     V factorial = count_term(count, log_y);
     if (any(count < 1)) {
@@ -61,7 +62,7 @@ struct NegativeBinomial : ElementwiseLoss {
   }
 
   FL_INLINE Terms<T, 2> operator()(V y, V eta, V log_size) const {
-    if constexpr (kIsFloat<T>) return terms(y, eta, {log_size, exp(log_size)});
+    if constexpr (kIsFloat<T>) return terms(y, eta, {log_size, ModerateExp<T>(log_size).value()});
     const V held = clamp(log_size, -kLimit, kLimit);
     Terms<T, 2> result = terms(y, eta, {held, exp(held)});
     result.value += keep(y != 0, max(-kLimit - log_size, 0));

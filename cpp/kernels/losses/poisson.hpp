@@ -19,7 +19,7 @@ struct Poisson : ElementwiseLoss {
   FL_INLINE Terms<T, 1> operator()(V y, V eta) const {
     const Mask<T> small = y < 1;
     const V count = max(y, 1);
-    const Log<T> log_count(count);
+    const NormalLog<T> log_count(count);
     const V r = log_count.taken_from(eta);
     const ScaledExp<T> ratio = log_count.exp_over_x(eta);
     const V mean = ratio.times(count);

@@ -11,7 +11,7 @@ template <class V>
 struct Shares {
   V max;
   V sum;
-  V low_sum;  // of the shares of the logits below the maximum
+  V low_sum;  // of the shares of the logits below the maximum; meaningless if `sum` is 2 or more
 };
 
 // A row's sum of shares is 1 + rest. Keeping the 1 apart keeps a confident prediction's digits.
@@ -81,6 +81,49 @@ struct Logits {
   double inverse_temperature = 1;
 };
 
+// A long row is added up in pieces of this many columns.
+template <class T>
+constexpr Index kPieceOfRow = 32 * kLanes<T>;
+
+// Keeping the maximum's share apart costs a fifth of the sweep, and matters only in a row whose sum
+// is under 2. There, one piece alone has a lane that reaches 1. So the pieces are summed plainly,
+// and that one again without the maximum. share(cell, max) and low_share(cell, max) give the terms.
+template <class T, class Share, class LowShare>
+[[gnu::noinline]] void sum_long_rows(const Sweep<T, Lanes::kAlong> rows, const Shares<T*> found,
+                                     const Share share, const LowShare low_share) {
+  const Sweep<T, Lanes::kAlong, 4> sweep = {rows.rows, rows.columns, rows.live};
+  for (Index r = 0; r < sweep.rows; ++r) {
+    found.sum[r] = found.low_sum[r] = 0;
+    if (sweep.live && sweep.live[r] == 0) continue;
+    const T max = found.max[r];
+    Wide<T> others = 0;
+    Vec<T> leading = 0;
+    Range leader = {0, 0};
+    for (Index c = 0; c < sweep.columns; c += kPieceOfRow<T>) {
+      const Range piece = {c, std::min(kPieceOfRow<T>, sweep.columns - c)};
+      const Vec<T> lanes = sweep.template fold_part<Sum>(
+          r, piece, [&](auto cell) FL_ALWAYS { return share(cell, max); });
+      if (leader.count == 0 && any(lanes >= 1)) {
+        leader = piece;
+        leading = lanes;
+      } else {
+        others += widen(lanes);
+      }
+    }
+    const double sum = sum_lanes(others + widen(leading));
+    if (sum != sum) {  // which may be a logit's NaN, or that of an infinite maximum
+      others = 0;
+      leader = {0, sweep.columns};
+    }
+    if (!(sum >= 2)) {
+      others += widen(sweep.template fold_part<Sum>(
+          r, leader, [&](auto cell) FL_ALWAYS { return low_share(cell, max); }));
+    }
+    found.low_sum[r] = sum_lanes(others);
+    found.sum[r] = sum;
+  }
+}
+
 // Adds up the shares below `found.max`, and keeps them if `shares` has data. This sweep is bound by
 // arithmetic, so it is the one that fetches the next tile.
 template <class T, Lanes kWay>
@@ -91,17 +134,52 @@ void exponentiate(const Tile<T, kWay>& tile, const Logits<T>& logits, Plane<T> s
   const T factor = logits.inverse_temperature;
   either(shares.data, [&](auto stores) {
     either(logits.inverse_temperature != 1, [&](auto tempered) {
-      const auto body = [=](auto cell, auto max) FL_ALWAYS {
+      const auto share_at = [=](auto cell, auto max) FL_ALWAYS {
+        const auto x = cell.load(plane, -kInf);
+        return exp_nonpositive<true>(tempered ? (x - max) * factor : x - max);
+      };
+      const auto share = [=](auto cell, auto max) FL_ALWAYS {
         cell.prefetch(first);
         cell.prefetch(second);
-        const auto x = cell.load(plane, -kInf);
-        const auto share = exp_nonpositive<true>(tempered ? (x - max) * factor : x - max);
-        if (stores) cell.store(shares, share);
-        return std::array{share, keep(x != max, share)};
+        const auto own = share_at(cell, max);
+        if (stores) cell.store(shares, own);
+        return own;
       };
-      tile.sweep(logits.live).template fold<Sum, 2>({found.sum, found.low_sum}, body, found.max);
+      if constexpr (kWay == Lanes::kAlong) {
+        // The shares may have taken the logits' place.
+        const auto low_share = [=](auto cell, auto max) FL_ALWAYS {
+          if (stores) return keep(cell.load(shares) != 1, cell.load(shares));
+          return keep(cell.load(plane, -kInf) != max, share_at(cell, max));
+        };
+        if (tile.window.columns >= 3 * kPieceOfRow<T>) {
+          return sum_long_rows(tile.sweep(logits.live), found, share, low_share);
+        }
+      }
+      const auto both = [=](auto cell, auto max) FL_ALWAYS {
+        const auto is_low = cell.load(plane, -kInf) != max;
+        const auto own = share(cell, max);
+        return std::array{own, keep(is_low, own)};
+      };
+      tile.sweep(logits.live).template fold<Sum, 2>({found.sum, found.low_sum}, both, found.max);
     });
   });
+}
+
+// Takes shares that were measured from a tile's own maxima to those of the whole rows.
+template <class T, Lanes kWay>
+void rebase(Tile<T, kWay>& tile, Plane<T> shares, const T* own_maxima, const T* maxima,
+            T inverse_temperature) {
+  T* const factors = tile.row_work();
+  for (Index r = 0; r < tile.window.rows; r += kLanes<T>) {
+    const Vec<T> drop = Vec<T>::load(own_maxima + r) - Vec<T>::load(maxima + r);
+    exp_nonpositive(drop * inverse_temperature).store(factors + r);
+  }
+  const Ahead next = tile.next_grad;
+  const auto scale = [=](auto cell, auto factor) FL_ALWAYS {
+    cell.prefetch(next);
+    cell.store(shares, cell.load(shares) * factor);
+  };
+  tile.sweep().each(scale, factors);
 }
 
 // The shares of a part of a row that was measured earlier.

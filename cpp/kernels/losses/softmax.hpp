@@ -77,6 +77,16 @@ class Softmax : public LogSoftmax<T> {
   }
 
   template <Lanes kWay>
+  bool resumes(Tile<T, kWay>& tile) const {
+    return !tile.ragged();
+  }
+  static const T* pivots(const Shares<T*>& stats) { return stats.max; }
+  template <Lanes kWay>
+  void resume(Tile<T, kWay>& tile, const T* pivots, const Shares<T*>& stats) const {
+    rebase<T>(tile, shares(tile), pivots, stats.max, 1);
+  }
+
+  template <Lanes kWay>
   void emit(Tile<T, kWay>& tile, const Shares<T*>& stats, bool measured) const {
     const Plane<T> from = shares(tile), result = tile.grads[0];
     if (!measured) exponentiate_again<T>(tile, {tile.outputs[0]}, from, stats.max);

@@ -3,8 +3,8 @@
 //   variance(x, minimum)   and its slope, with the minimum added
 //   bend(x, standardised)  the variance's second derivative, over the variance
 //   invalid(x, minimum)    where that variance is not positive
-//   kClamps                whether it usually has a minimum
-//   kIsLogarithmic         whether the variance falls exponentially as x falls
+//   extreme(x, minimum)    where float's unguarded arithmetic would not do, given whether there is
+//   one kClamps                whether it usually has a minimum
 #pragma once
 
 #include "kernels/math/log.hpp"
@@ -27,24 +27,42 @@ FL_INLINE Standardised<T> select(Mask<T> m, const Standardised<T>& a, const Stan
           select(m, a.precision, b.precision)};
 }
 
+// x / divisor. In float the divisor is not extreme, so all quotients can share its reciprocal.
+template <class T>
+FL_INLINE Vec<T> over(Like<T> x, Vec<T> divisor) {
+  return kIsFloat<T> ? x * (1 / divisor) : x / divisor;
+}
+
 template <class T>
 FL_INLINE Standardised<T> from_variance(Vec<T> residual, Dual<T> v) {
-  const Vec<T> pull = residual / v.value;
-  return {log(v.value), v.slope / v.value, residual * pull, pull, 1 / v.value};
+  const Vec<T> pull = over(residual, v.value);
+  return {ModerateLog<T>(v.value).value(), over(v.slope, v.value), residual * pull, pull,
+          1 / v.value};
 }
 
 template <class T>
 FL_INLINE Standardised<T> from_std(Vec<T> residual, Dual<T> s) {
-  const Vec<T> z = residual / s.value;
-  return {2 * log(abs(s.value)), 2 * s.slope / s.value, z * z, z / s.value, 1 / s.value / s.value};
+  const Vec<T> z = over(residual, s.value);
+  return {2 * ModerateLog<T>(abs(s.value)).value(), over(2 * s.slope, s.value), z * z,
+          over(z, s.value), over(1 / s.value, s.value)};
 }
 
 // variance = exp(x)^kPower: the log variance or the log standard deviation.
 template <int kPower>
 struct LogSpread {
-  static constexpr bool kClamps = false, kIsLogarithmic = true;
+  static constexpr bool kClamps = false;
+  // Far below a minimum, the variance's slope underflows before it meets z^2.
+  template <class T>
+  static FL_INLINE Mask<T> extreme(Vec<T> x, bool has_minimum) {
+    const Mask<T> beyond = abs(x) > kModerateExponent / kPower;
+    return has_minimum ? beyond | (x < -35) : beyond;
+  }
   template <class T>
   static FL_INLINE Standardised<T> exact(Vec<T> residual, Vec<T> x) {
+    if constexpr (kIsFloat<T>) {
+      const Vec<T> precision = ModerateExp<T>(-kPower * x).value(), pull = precision * residual;
+      return {kPower * x, kPower, residual * pull, pull, precision};
+    }
     const ScaledExp<T> inverse_std(-0.5 * kPower * x);
     const Vec<T> z = inverse_std.times(residual);
     return {kPower * x, kPower, z * z, inverse_std.times(z),
@@ -52,7 +70,7 @@ struct LogSpread {
   }
   template <class T>
   static FL_INLINE Dual<T> variance(Vec<T> x, Vec<T> minimum) {
-    const Vec<T> v = exp(kPower * x);
+    const Vec<T> v = ModerateExp<T>(kPower * x).value();
     return {v + minimum, kPower * v};
   }
   template <class T>
@@ -68,7 +86,13 @@ struct LogSpread {
 // variance = x^kPower: the variance or the standard deviation.
 template <int kPower>
 struct PlainSpread {
-  static constexpr bool kClamps = false, kIsLogarithmic = false;
+  static constexpr bool kClamps = false;
+  template <class T>
+  static FL_INLINE Mask<T> extreme(Vec<T> x, bool has_minimum) {
+    constexpr double kMost = kPower == 1 ? 1e30 : 1e15;
+    const Vec<T> size = kPower == 1 ? x : abs(x);
+    return has_minimum ? size > kMost : (size > kMost) | (size < 1 / kMost);
+  }
   template <class T>
   static FL_INLINE Standardised<T> exact(Vec<T> residual, Vec<T> x, Like<T> slope = 1) {
     return kPower == 1 ? from_variance(residual, {x, slope}) : from_std(residual, {x, slope});
@@ -91,9 +115,14 @@ struct PlainSpread {
 template <int kPower>
 struct SoftplusSpread : LogSpread<kPower> {
   template <class T>
+  static FL_INLINE Mask<T> extreme(Vec<T> x, bool) {
+    return (x < -35) | (x > (kPower == 1 ? 1e30 : 1e15));
+  }
+  template <class T>
   static FL_INLINE Standardised<T> exact(Vec<T> residual, Vec<T> x) {
     const Dual<T> s = softplus(x);
     const Standardised<T> usual = PlainSpread<kPower>::exact(residual, s.value, s.slope);
+    if constexpr (kIsFloat<T>) return usual;
     // Below -40, softplus is exp to the last bit of a double.
     const Mask<T> tail = x < -40;
     return any(tail) ? select(tail, LogSpread<kPower>::exact(residual, x), usual) : usual;

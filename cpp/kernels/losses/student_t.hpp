@@ -21,16 +21,18 @@ struct StudentT : ElementwiseLoss {
     static FL_INLINE Parameter fixed(double df) { return {std::log(df), df}; }
   };
 
-  // Past this, the square of t / (1 + t) underflows in float.
-  static FL_INLINE Mask<T> needs_double(V, V, V, V log_df) { return abs(log_df) > 25; }
+  // Past 25, the square of t / (1 + t) underflows in float.
+  static FL_INLINE Mask<T> needs_double(V, V, V log_scale, V log_df) {
+    return (abs(log_scale) > kModerateExponent) | (abs(log_df) > 25);
+  }
 
   static FL_INLINE Terms<T, 3> terms(V y, V location, V log_scale, const Parameter& df) {
     const V v = df.value, residual = location - y;
-    const ScaledExp<T> inverse_scale(-log_scale);
+    const ModerateExp<T> inverse_scale(-log_scale);
     const V z = inverse_scale.times(residual), inverse = 1 / fma(z, z, v);
     // share = t / (1 + t), and excess = log(1 + t) - share, which is second order in t.
     V share = z * z * inverse, rest = v * inverse;
-    V excess = Log<T>(rest, -share).taken_from(-share);
+    V excess = NormalLog<T>(rest, -share).taken_from(-share);
     V pull = inverse_scale.times(z * inverse);
     V stiffness = inverse_scale.times(inverse_scale.times((rest - share) * inverse));
     // An outlier so far out that z^2 may overflow is handled in logarithms.
@@ -56,6 +58,9 @@ struct StudentT : ElementwiseLoss {
   }
 
   FL_INLINE Terms<T, 3> operator()(V y, V location, V log_scale, V log_df) const {
+    if constexpr (kIsFloat<T>) {
+      return terms(y, location, log_scale, {log_df, ModerateExp<T>(log_df).value()});
+    }
     // exp(600) degrees of freedom are Gaussian to the last bit.
     return terms(y, location, log_scale, {min(log_df, 600), exp(clamp(log_df, -600, 600))});
   }

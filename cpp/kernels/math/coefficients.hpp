@@ -49,6 +49,24 @@ struct LogFit<double> {  // relative error 1.3e-16
                                       0.03935362884544565};
 };
 
+// (tanh(x) - x) / x^3 at x^2, on [0.0, 1.0]
+template <class T>
+struct TanhFit;
+template <>
+struct TanhFit<float> {  // relative error 6.3e-08
+  static constexpr double top[] = {
+      -0.33333331239923647,  0.13333127679348247,  -0.053934693188322565,  0.021659714908320908,
+      -0.008218160779821584, 0.002509790576685774, -0.00042047466901279666};
+  static constexpr double bottom[] = {1.0};
+};
+template <>
+struct TanhFit<double> {  // relative error 6.4e-18
+  static constexpr double top[] = {-0.3333333333333333, -0.021408630347848158,
+                                   -0.0002432348391637567, -1.7242056103784132e-08};
+  static constexpr double bottom[] = {1.0, 0.4642258910435438, 0.02451529903015849,
+                                      0.0002542545871906153};
+};
+
 // lgamma(1 + x) / (x (x - 1)), on [0.0, 1.0]
 template <class T>
 struct LogFactorialFit;

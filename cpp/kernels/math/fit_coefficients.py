@@ -88,6 +88,12 @@ FITS = [
         "Log", "(f - log(1 + f)) / f^2", lambda f: (f - mp.log1p(f)) / f**2, -0.25, 0.5, ("float",)
     ),
     Fit(
+        "Tanh",
+        "(tanh(x) - x) / x^3 at x^2",
+        lambda s: (mp.tanh(mp.sqrt(s)) / mp.sqrt(s) - 1) / s,
+        polynomial_for=("float",),
+    ),
+    Fit(
         "LogFactorial", "lgamma(1 + x) / (x (x - 1))", lambda x: mp.loggamma(1 + x) / (x * (x - 1))
     ),
     Fit("Stirling", "x S(x) at u = 1 / x", lambda u: stirling(1 / u) / u),

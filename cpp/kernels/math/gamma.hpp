@@ -30,7 +30,7 @@ FL_INLINE Dual<T> stirling(Vec<T> x, Vec<T> log_x) {
   const Mask<T> small = x < 1;
   const Dual<T> s = stirling(x + keep(small, 1));
   if (!any(small)) return s;
-  const Vec<T> step = log1p(x) - log_x;
+  const Vec<T> step = log1p_of_fraction(x) - log_x;
   return {select(small, s.value + fma(x + 0.5, step, -1), s.value),
           select(small, fma(x, step, (fma(x, s.slope, -0.5) - x) / (1 + x)), s.slope)};
 }
@@ -59,7 +59,8 @@ FL_INLINE Vec<T> count_term(Vec<T> y, Vec<T> log_y) {
 // its derivative with respect to log v. Both are fitted as differences.
 template <class T>
 FL_INLINE Dual<T> half_step(Vec<T> v, Vec<T> log_v) {
-  const Vec<T> w = 1 / (1 + v), log_share = select(v < 1e-20, log_v, Log<T>(v * w, -w).value());
+  const Vec<T> w = 1 / (1 + v),
+               log_share = select(v < 1e-20, log_v, NormalLog<T>(v * w, -w).value());
   return {fma(w, rational<HalfStepFit>(w), -0.5 * log_share), -w * rational<HalfStepSlopeFit>(w)};
 }
 

@@ -6,7 +6,8 @@
 namespace fusedloss {
 
 // log x = power log 2 + f - f^2 curve, where x = 2^power (1 + f) and f is in [-0.25, 0.5).
-template <class T>
+// kIsNormal promises a positive normal x. Any other, even a NaN, then gives a meaningless number.
+template <class T, bool kIsNormal = false>
 class Log {
  public:
   FL_INLINE explicit Log(Vec<T> x) {
@@ -19,6 +20,16 @@ class Log {
     reduce(x);
     f_ = select(f_ == x, x_minus_one, f_ - 1);
     fit();
+  }
+
+  // Of 1 + x, for x in [0, 1].
+  static FL_INLINE Log of_one_plus_fraction(Vec<T> x) {
+    const Mask<T> halves = x >= 0.5;
+    Log log;
+    log.power_ = keep(halves, 1);
+    log.f_ = select(halves, fma(x, 0.5, -0.5), x);
+    log.fit();
+    return log;
   }
 
   FL_INLINE Vec<T> value() const { return fma(power_, kLog2High<T>, low() + f_); }
@@ -34,12 +45,22 @@ class Log {
   }
 
  private:
+  Log() = default;
   // Leaves 1 + f in f_.
-  FL_INLINE void reduce(Vec<T> x) { split(x, f_, power_); }
+  FL_INLINE void reduce(Vec<T> x) {
+    kIsNormal ? split_normal(x, f_, power_) : split(x, f_, power_);
+  }
   FL_INLINE void fit() { tail_ = f_ * f_ * rational<LogFit>(f_); }
   FL_INLINE Vec<T> low() const { return fma(power_, kLog2Low<T>, -tail_); }
   Vec<T> power_, f_, tail_;
 };
+
+template <class T>
+using NormalLog = Log<T, true>;
+
+// For a loss whose needs_double holds wherever the argument is not normal.
+template <class T>
+using ModerateLog = Log<T, kIsFloat<T>>;
 
 template <class T>
 FL_INLINE Vec<T> log(Vec<T> x) {
@@ -49,6 +70,12 @@ FL_INLINE Vec<T> log(Vec<T> x) {
 template <class T>
 FL_INLINE Vec<T> log1p(Vec<T> x) {
   return Log<T>(1 + x, x).value();
+}
+
+// For x in [0, 1].
+template <class T>
+FL_INLINE Vec<T> log1p_of_fraction(Vec<T> x) {
+  return Log<T>::of_one_plus_fraction(x).value();
 }
 
 template <class T>
@@ -64,7 +91,7 @@ FL_INLINE Vec<T> arcsinh(Vec<T> x) {
 template <class T>
 FL_INLINE Dual<T> softplus(Vec<T> x) {
   const Vec<T> e = exp_nonpositive(-abs(x));
-  return {max(x, 0) + log1p(e), select(x > 0, 1, e) / (1 + e)};
+  return {max(x, 0) + log1p_of_fraction(e), select(x > 0, 1, e) / (1 + e)};
 }
 
 }  // namespace fusedloss

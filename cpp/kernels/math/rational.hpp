@@ -17,11 +17,13 @@ FL_INLINE Vec<T> horner(const Vec<T>& x) {
   return sum;
 }
 
-// With few registers to interleave, a long polynomial runs as its even and odd halves, to halve
-// the latency.
+// With few chains to interleave, or few registers to hold them, a long polynomial runs as its even
+// and odd halves, to halve the latency.
 template <const auto& kCoefficients, class T>
 FL_INLINE Vec<T> polynomial(Vec<T> x) {
-  if constexpr (std::size(kCoefficients) < 9 || kRegisters<T> >= (isa::kHasFma ? 2 : 4)) {
+  constexpr bool kIsCramped = isa::kHasFma && isa::kRegisterFile <= 16;
+  constexpr bool kHasChains = !kIsCramped && kRegisters<T> >= (isa::kHasFma ? 2 : 4);
+  if constexpr (kHasChains || std::size(kCoefficients) < (kIsCramped ? 7 : 9)) {
     return horner<kCoefficients, 0, 1>(x);
   } else {
     return fma(horner<kCoefficients, 1, 2>(x * x), x, horner<kCoefficients, 0, 2>(x * x));

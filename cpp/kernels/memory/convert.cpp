@@ -20,8 +20,24 @@ FL_INLINE void fill_line(Vec<T> x, Index length, T* to) {
   if (j < length) x.store(to + j, length - j);
 }
 
+// Before AVX-512 only 32-bit integers convert quickly, and labels and counts nearly always fit
+// them.
+template <class T>
+FL_INLINE bool decode_as_int32(const char* __restrict from, Index length, T* __restrict to) {
+  std::uint64_t seen = 0;
+  for (Index j = 0; j < length; ++j) {
+    const auto x = fetch<std::uint64_t>(from + j * sizeof(std::uint64_t));
+    seen |= x + (std::uint64_t{1} << 31);
+    to[j] = static_cast<std::int32_t>(x);
+  }
+  return seen >> 32 == 0;
+}
+
 template <class S, class T>
 FL_INLINE void decode_line(const char* __restrict from, Index length, T* __restrict to) {
+  if constexpr (std::is_same_v<S, std::int64_t> && kLanes<double> < 8) {
+    if (decode_as_int32(from, length, to)) return;
+  }
   Index j = 0;
   if constexpr (std::is_same_v<S, Float16> && kIsFloat<T>) {
     for (; j + kLanes<T> <= length; j += kLanes<T>)

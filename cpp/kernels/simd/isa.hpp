@@ -58,7 +58,44 @@ FL_INLINE Packet<T> shuffle(Packet<T> a, Packet<T> b, std::integer_sequence<int,
 #endif
 }
 
+template <class T>
+struct Words {
+  using Word = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
+  typedef Word type __attribute__((vector_size(sizeof(Packet<T>))));
+};
+
+// The functions of `biased` take n + kBiasedRounder for a whole n, which has n + kBias in its low
+// bits.
+template <class T>
+constexpr T kBiasedRounder = kRounder<T> + kBias<T>;
+
+// 2^n for n from 1 - kBias to kBias. One less gives 0, and one more inf.
+template <class T>
+FL_INLINE Packet<T> two_to(Packet<T> biased) {
+  return Packet<T>(typename Words<T>::type(biased) << kMantissaBits<T>);
+}
+
+// Two powers of two whose product is 2^n, for |n| < 2 kBias - 2.
+template <class T>
+FL_INLINE Packet<T> first_factor(Packet<T> biased) {
+  return two_to<T>(Packet<T>((typename Words<T>::type(biased) + kBias<T>) >> 1));
+}
+template <class T>
+FL_INLINE Packet<T> second_factor(Packet<T> biased) {
+  const auto both = typename Words<T>::type(biased) + kBias<T>;
+  return two_to<T>(Packet<T>(both - (both >> 1)));
+}
+
+template <class T>
+FL_INLINE Packet<T> copysign(Packet<T> size, Packet<T> sign) {
+  const Packet<T> sign_bit = ei::pset1<Packet<T>>(-0.0);
+  return ei::por(ei::pandnot(size, sign_bit), ei::pand(sign, sign_bit));
+}
+
 #ifdef __AVX512F__
+
+// Whether scale() and split() are single instructions that take any argument.
+constexpr bool kHasExponents = true;
 
 template <class T>
 using Flags = std::conditional_t<sizeof(T) == 4, __mmask16, __mmask8>;
@@ -100,18 +137,14 @@ FL_AVX512(double, __m512d, pd)
 // clang-format on
 
 template <class T>
-FL_INLINE Packet<T> scale_once(Packet<T> x, Packet<T> n) {
-  return scale(x, n);
-}
-template <class T>
-FL_INLINE Packet<T> scale_twice(Packet<T> x, Packet<T> n) {
-  return scale(x, n);
-}
-
-template <class T>
 FL_INLINE void split(Packet<T> x, Packet<T>& m, Packet<T>& e) {
   m = mantissa(x);
   e = add_where(less(m, ei::pset1<Packet<T>>(1)), exponent(x), ei::pset1<Packet<T>>(1));
+}
+
+template <class T>
+FL_INLINE void split_normal(Packet<T> x, Packet<T>& m, Packet<T>& e) {
+  split<T>(x, m, e);
 }
 
 FL_INLINE __m512d widen_low(__m512 x) { return _mm512_cvtps_pd(_mm512_castps512_ps256(x)); }
@@ -119,9 +152,11 @@ FL_INLINE __m512d widen_high(__m512 x) { return _mm512_cvtps_pd(_mm512_extractf3
 
 #else
 
+constexpr bool kHasExponents = false;
+
 template <class T>
 using Flags = Bits<T>;
-// scale_once() gives exactly 0 for this power.
+// two_to() gives exactly 0 for this power.
 template <class T>
 constexpr int kVanishingPower = -kBias<T>;
 
@@ -167,41 +202,36 @@ FL_INLINE Packet<double> widen_low(Packet<float> x) { return Packet<double>{x[0]
 FL_INLINE Packet<double> widen_high(Packet<float> x) { return Packet<double>{x[2], x[3]}; }
 #endif
 
-template <class T>
-struct Words {
-  using Word = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
-  typedef Word type __attribute__((vector_size(sizeof(Packet<T>))));
-};
-
-// x 2^n for whole n from kVanishingPower to kBias. One more gives inf.
-template <class T>
-FL_INLINE Packet<T> scale_once(Packet<T> x, Packet<T> n) {
-  return x * Packet<T>(typename Words<T>::type(n + (kRounder<T> + kBias<T>)) << kMantissaBits<T>);
+// x 2^n, for the n that two_to() takes.
+template <class P>
+FL_INLINE P scale(P x, P n) {
+  using T = std::decay_t<decltype(x[0])>;
+  return x * two_to<T>(n + kBiasedRounder<T>);
 }
 
-// x 2^n for whole n, |n| < 2 kBias - 2.
+// x = m 2^e with m in [0.75, 1.5), for a positive normal x.
 template <class T>
-FL_INLINE Packet<T> scale_twice(Packet<T> x, Packet<T> n) {
-  const Packet<T> half = (n * T(0.5) + kRounder<T>)-kRounder<T>;
-  return scale_once<T>(scale_once<T>(x, half), n - half);
-}
-
-// x = m 2^e with m in [0.75, 1.5). Where log x is not finite, m is 1 and e is that logarithm.
-template <class T>
-FL_INLINE void split(Packet<T> x, Packet<T>& m, Packet<T>& e) {
+FL_INLINE void split_normal(Packet<T> x, Packet<T>& m, Packet<T>& e) {
   using P = Packet<T>;
   using W = typename Words<T>::type;
+  const auto bits = [](T value) FL_ALWAYS { return W(ei::pset1<P>(value)); };
+  const W above = W(x) - bits(0.75);
+  m = P((above & (bits(std::numeric_limits<T>::min()) - 1)) + bits(0.75));
+  if constexpr (sizeof(T) == 4) {
+    e = __builtin_convertvector(Bits<T>(above) >> kMantissaBits<T>, P);
+  } else {  // there is no such shift or conversion for 64 bits
+    e = P((above + bits(1)) >> kMantissaBits<T> | bits(kRounder<T>)) - kBiasedRounder<T>;
+  }
+}
+
+// The same for any x. Where log x is not finite, m is 1 and e is that logarithm.
+template <class T>
+FL_INLINE void split(Packet<T> x, Packet<T>& m, Packet<T>& e) {
   using Limits = std::numeric_limits<T>;
-  const auto all = [](T value) { return ei::pset1<P>(value); };
-  const auto normal = [&](P y) FL_ALWAYS {
-    const W biased = (W(y) + (W(all(1)) - W(all(0.75)))) >> kMantissaBits<T>;
-    m = P(W(y) - (biased << kMantissaBits<T>)+W(all(1)));
-    e = P(biased | W(all(kRounder<T>))) - (kRounder<T> + kBias<T>);
-  };
-  if (!any(~((x >= Limits::min()) & (x <= Limits::max())))) return normal(x);
+  const auto all = [](T value) { return ei::pset1<Packet<T>>(value); };
   const auto tiny = x < Limits::min(), regular = (x > 0) & (x <= Limits::max());
-  normal(select(tiny, x * T(0x1p64), x));
-  const P special = select(x == 0, all(-Limits::infinity()), ei::psqrt(x));
+  split_normal<T>(select(tiny, x * T(0x1p64), x), m, e);
+  const Packet<T> special = select(x == 0, all(-Limits::infinity()), ei::psqrt(x));
   m = select(regular, m, all(1));
   e = select(regular, e - keep(tiny, all(64)), special);
 }
@@ -227,6 +257,32 @@ FL_INLINE Packet<double> max(Packet<double> a, Packet<double> b) { return FL_MM(
 template <class P> FL_INLINE P min(P a, P b) { return ei::pmin(a, b); }
 template <class P> FL_INLINE P max(P a, P b) { return ei::pmax(a, b); }
 // clang-format on
+#endif
+
+// AVX2 shuffles quickly only within each half of a register. Elsewhere a register is one such
+// piece.
+#if defined(__AVX2__) && !defined(__AVX512F__)
+constexpr int kPieces = 2;
+template <class T>
+FL_INLINE Packet<T> load_pieces(const T* from, std::int64_t step) {
+  const auto at = [&](int piece) { return reinterpret_cast<const float*>(from + piece * step); };
+  return Packet<T>(_mm256_loadu2_m128(at(1), at(0)));
+}
+template <class T>
+FL_INLINE void store_pieces(T* to, std::int64_t step, Packet<T> x) {
+  const auto at = [&](int piece) { return reinterpret_cast<float*>(to + piece * step); };
+  _mm256_storeu2_m128(at(1), at(0), __m256(x));
+}
+#else
+constexpr int kPieces = 1;
+template <class T>
+FL_INLINE Packet<T> load_pieces(const T* from, std::int64_t) {
+  return ei::ploadu<Packet<T>>(from);
+}
+template <class T>
+FL_INLINE void store_pieces(T* to, std::int64_t, Packet<T> x) {
+  ei::pstoreu(to, x);
+}
 #endif
 
 // One vector of floats from float16, at any alignment.

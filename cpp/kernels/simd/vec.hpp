@@ -119,9 +119,12 @@ struct Vec {
   // A NaN in `a` comes through on every instruction set. One in `b` may not.
   FL_BINARY(Vec, min, isa::min)
   FL_BINARY(Vec, max, isa::max)
-  // a 2^b, for the whole b that isa.hpp allows.
-  FL_BINARY(Vec, scale_once, isa::scale_once<S>)
-  FL_BINARY(Vec, scale_twice, isa::scale_twice<S>)
+  FL_BINARY(Vec, copysign, isa::copysign<S>)
+  // isa.hpp has the arguments that these take.
+  FL_BINARY(Vec, scale, isa::scale)
+  FL_UNARY(two_to, isa::two_to<S>)
+  FL_UNARY(first_factor, isa::first_factor<S>)
+  FL_UNARY(second_factor, isa::second_factor<S>)
   // As in C, only != holds for a NaN.
   FL_BINARY(M, operator<, isa::less)
   FL_BINARY(M, operator<=, isa::less_equal)
@@ -139,17 +142,35 @@ struct Vec {
   friend FL_INLINE Vec fma(Vec a, Vec b, Vec c) {
     FL_RETURN_EACH(Vec, ei::pmadd(a.raw[i], b.raw[i], c.raw[i]));
   }
-  // x = mantissa 2^power, with the mantissa in [0.75, 1.5).
+  // x = mantissa 2^power, with the mantissa in [0.75, 1.5), for a positive normal x.
+  friend FL_INLINE void split_normal(Vec x, Vec& mantissa, Vec& power) {
+    FL_EACH_REGISTER(isa::split_normal<S>(x.raw[i], mantissa.raw[i], power.raw[i]));
+  }
+  // The same for any x.
   friend FL_INLINE void split(Vec x, Vec& mantissa, Vec& power) {
-    FL_EACH_REGISTER(isa::split<S>(x.raw[i], mantissa.raw[i], power.raw[i]));
+    using Limits = std::numeric_limits<S>;
+    if (isa::kHasExponents || any(!((x >= Limits::min()) & (x <= Limits::max())))) [[unlikely]] {
+      FL_EACH_REGISTER(isa::split<S>(x.raw[i], mantissa.raw[i], power.raw[i]));
+    } else {
+      split_normal(x, mantissa, power);
+    }
   }
 };
 
+// In pairs, which keeps the chain of additions short.
+template <class T, int kFirst = 0, int kCount = kRegisters<T>>
+FL_INLINE Vec<Scalar<T>> sum_registers(const Vec<T>& a) {
+  constexpr int kHalf = kCount / 2;
+  if constexpr (kCount == 1) {
+    return a.raw[kFirst];
+  } else {
+    return sum_registers<T, kFirst, kHalf>(a) + sum_registers<T, kFirst + kHalf, kCount - kHalf>(a);
+  }
+}
+
 template <class T>
 FL_INLINE Scalar<T> sum_lanes(Vec<T> a) {
-  auto sum = a.raw[0];
-  FL_EACH_REGISTER(if (i > 0) sum += a.raw[i]);
-  return ei::predux(sum);
+  return ei::predux(sum_registers(a).raw[0]);
 }
 
 // One of the registers, and one register repeated.

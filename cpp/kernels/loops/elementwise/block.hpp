@@ -35,6 +35,8 @@ struct Block {
   const T* outputs[kMaxOutputs];
   T* grads[kMaxOutputs];
   T* curvatures[kMaxOutputs];
+  // If not null, the last output is one number for all samples, and its gradient is summed here.
+  double* hoisted_grad = nullptr;
 };
 
 // A loss, as the element-wise loop calls it.
@@ -49,6 +51,9 @@ struct BlockEvaluator {
   // whose target, or whose last output, is an error, and to 0 for the others.
   void (*flag_targets)(const Block<double>&) = nullptr;
   void (*flag_outputs)(const Block<double>&) = nullptr;
+  // Whether, with these options, a block with no weights, upstream or values may have
+  // `hoisted_grad`.
+  bool (*hoists_last)(const Job&) = nullptr;
 };
 
 // The two passes of a Loop.

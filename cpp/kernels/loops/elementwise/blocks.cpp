@@ -21,11 +21,23 @@ class Chunk {
   Totals run(Shelf& shelf) {
     Scratch scratch(shelf);
     Feeder<T> feeder(pass_, scratch);
+    if (hoists_last()) feeder.hoist_last();
     run_buffered(feeder, run_plain(feeder));
     return tally_.totals();
   }
 
  private:
+  bool hoists_last() const {
+    const Job& job = pass_.job;
+    const View& last = job.outputs[job.output_count - 1];
+    const bool is_scalar = last.broadcast && last.flat && step_of(job.shape, last) == 0;
+    return is_scalar && evaluator_.hoists_last && job.want != Want::kCurvature &&
+           !job.weight.data && !job.upstream.data && !job.values.data &&
+           evaluator_.hoists_last(job) &&
+           (!job.grads[job.output_count - 1].data ||
+            step_of(job.shape, job.grads[job.output_count - 1]) == 0);
+  }
+
   // The weights are checked here unless a pass before has done it.
   Totals weights_of(Range samples) const {
     return pass_.job.want == Want::kValue ? weigh(pass_, samples) : kNoTotals;
@@ -61,6 +73,10 @@ class Chunk {
     found.value = evaluate(feeder.block);
     if (is_ordinary(found.value)) [[likely]] {
       tally_.add(found);
+      // No other gradient of a pointed block is summed.
+      if (const double* grad = feeder.block.hoisted_grad; grad && !sums_.empty()) {
+        sums_[0].add(place_, samples_.first, {span.first, 1}, grad);
+      }
       return true;
     }
     if (pass_.job.in_place) feeder.for_each_overwritten(restore);

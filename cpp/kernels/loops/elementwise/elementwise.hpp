@@ -26,6 +26,17 @@ FL_INLINE auto load_target(const Scalar<T>* first, const Scalar<T>* last) {
   }
 }
 
+// What a loop may take for granted. A plain call has the usual options, and no weights, upstream or
+// values. A hoisted one is such a call whose last output is a scalar.
+enum class Form { kAny, kPlain, kHoisted };
+
+// The baseline does without those two loops, and so does a loss whose arithmetic hides the
+// branches.
+template <class Loss>
+constexpr bool kHasPlainLoop = isa::kHasFma && Loss::kCost < 0.65;
+template <class Loss>
+constexpr bool kHasHoistedLoop = kHasPlainLoop<Loss> && Loss::kHoistsLast;
+
 // `T` is a group of float or double registers.
 template <template <class> class LossOf, class T,
           class = std::make_integer_sequence<int, LossOf<T>::kOutputs.size()>>
@@ -41,22 +52,15 @@ class Elementwise<LossOf, T, std::integer_sequence<int, kOutput...>> {
  public:
   static double evaluate(const Block<S>& block) {
     if (block.want == Want::kCurvature) {
-      return Elementwise<LossOf, HalfGroup<S>>::template run<Want::kCurvature, false>(block);
+      return Elementwise<LossOf, HalfGroup<S>>::template run<Want::kCurvature, Form::kAny>(block);
     }
-    // The commonest call has a loop of its own, with no branches. The baseline does without, and so
-    // does a loss whose arithmetic hides them.
-    constexpr bool kHasPlain = isa::kHasFma && Loss::kCost < 0.65;
-    const bool plain = kHasPlain && !block.weights && !block.upstream && !block.values &&
-                       make_loss<Loss>(block.job).is_plain();
-    if (block.want != Want::kGrad) {
-      return plain ? run<Want::kValue, kHasPlain>(block) : run<Want::kValue, false>(block);
-    }
-    const bool wants_all = (block.grads[kOutput] && ...);
-    return plain && wants_all ? run<Want::kGrad, kHasPlain>(block) : run<Want::kGrad, false>(block);
+    return block.want == Want::kGrad ? run_fastest<Want::kGrad>(block)
+                                     : run_fastest<Want::kValue>(block);
   }
 
-  template <Want kWant, bool kPlain>
+  template <Want kWant, Form kForm>
   [[gnu::noinline]] FL_FLATTEN static double run(const Block<S>& block) {
+    constexpr bool kPlain = kForm != Form::kAny, kHoisted = kForm == Form::kHoisted;
     constexpr bool kDifferentiates = kWant >= Want::kGrad;
     Loss loss = make_loss<Loss>(block.job);
     if constexpr (kPlain) loss.make_plain();
@@ -71,38 +75,43 @@ class Elementwise<LossOf, T, std::integer_sequence<int, kOutput...>> {
     S* const curvatures[] = {block.curvatures[kOutput]...};
     const Index count = block.count, ahead = block.ahead;
 
-    Wide<S> total = 0;
+    const S hoisted = kHoisted ? *outputs[P - 1] : 0;
+    constexpr int kArrays = kHoisted ? P - 1 : P;  // of the outputs
+
+    Wide<S> total = 0, hoisted_grad = 0;
     for (Index start = 0; start < count; start += kBlock<S>) {
       Wide<S> sum = 0;
       for (Index i = start, end = std::min(count, start + kBlock<S>); i < end; i += W) {
         if (ahead) {
           prefetch(target + i + ahead);
-          (prefetch(outputs[kOutput] + i + ahead), ...);
+          FL_UNROLL for (int p = 0; p < kArrays; ++p) prefetch(outputs[p] + i + ahead);
           if (weights) prefetch(weights + i + ahead);
           FL_UNROLL for (S* const grad : grads) {
-            if (kDifferentiates && (kPlain || grad)) prefetch(grad + i + ahead);
+            if (kDifferentiates && (kForm == Form::kPlain || grad)) prefetch(grad + i + ahead);
           }
         }
         const auto y = load_target<Loss, T>(target + i, last + i);
-        const V x[] = {V::load(outputs[kOutput] + i)...};
+        const V x[] = {(kOutput < kArrays ? V::load(outputs[kOutput] + i) : V(hoisted))...};
         const V weight = weights ? V::load(weights + i) : 1;
         if (gives_up(loss, y, x, weight)) [[unlikely]] {
-          return kNaN;
+          if (!kHoisted) return kNaN;
+          total = kNaN;  // GCC hoists nothing over a return
         }
         Terms<T, P> terms = loss(y, x[kOutput]...);
         // Only the weight masks: an upstream gradient of 0 leaves a NaN as it is.
         const auto masked = [&](V term)
                                 FL_ALWAYS { return weights ? keep(weight != 0, term) : term; };
         const V value = weights ? masked(weight * terms.value) : terms.value;
-        sum += widen(mean_of_registers(value));
+        sum += widen(sum_registers(value));
         if (values) value.store(values + i);
         if constexpr (kDifferentiates) {
           V factor = weights ? scale * weight : scale;
           if (upstream) factor *= V::load(upstream + i);
           const auto store = [&](V term, S* result) FL_ALWAYS {
-            if (kPlain || result) masked(factor * term).store(result + i);
+            if (kForm == Form::kPlain || result) masked(factor * term).store(result + i);
           };
-          (store(terms.grad[kOutput], grads[kOutput]), ...);
+          for_each_constant<kArrays>([&](auto p) FL_ALWAYS { store(terms.grad[p], grads[p]); });
+          if (kHoisted) hoisted_grad += widen(sum_registers(scale * terms.grad[P - 1]));
           if constexpr (kWant == Want::kCurvature) {
             (store(terms.curvature[kOutput], curvatures[kOutput]), ...);
           }
@@ -110,10 +119,26 @@ class Elementwise<LossOf, T, std::integer_sequence<int, kOutput...>> {
       }
       total += sum;
     }
-    return sum_lanes(total) * kRegisters<T>;
+    if (kHoisted) *block.hoisted_grad = sum_lanes(hoisted_grad);
+    return sum_lanes(total);
   }
 
  private:
+  template <Want kWant>
+  static FL_INLINE double run_fastest(const Block<S>& block) {
+    if constexpr (kHasHoistedLoop<Loss>) {
+      if (block.hoisted_grad) return run<kWant, Form::kHoisted>(block);
+    }
+    if constexpr (kHasPlainLoop<Loss>) {
+      const bool wants_all = kWant == Want::kValue || (block.grads[kOutput] && ...);
+      if (wants_all && !block.weights && !block.upstream && !block.values &&
+          make_loss<Loss>(block.job).is_plain()) {
+        return run<kWant, Form::kPlain>(block);
+      }
+    }
+    return run<kWant, Form::kAny>(block);
+  }
+
   // Whether a sample that counts is bad, or needs double.
   static FL_INLINE bool gives_up([[maybe_unused]] const Loss& loss, [[maybe_unused]] auto y,
                                  [[maybe_unused]] const V (&x)[P], V weight) {
@@ -132,13 +157,6 @@ class Elementwise<LossOf, T, std::integer_sequence<int, kOutput...>> {
       if (counts(loss.needs_double(y, x[kOutput]...))) return true;
     }
     return false;
-  }
-
-  // A mean, because a sum could overflow a float that the double total would hold.
-  static FL_INLINE Vec<S> mean_of_registers(V x) {
-    Vec<S> mean = part_of(x, 0) * (1.0 / kRegisters<T>);
-    FL_EACH_REGISTER(if (i > 0) mean = fma(part_of(x, i), 1.0 / kRegisters<T>, mean));
-    return mean;
   }
 
   static FL_INLINE void prefetch(const S* group) {
@@ -191,12 +209,18 @@ using GroupFor =
 template <template <class> class LossOf>
 KernelEntry elementwise(const char* name) {
   using Loss = LossOf<double>;
-  static constexpr BlockEvaluator kEvaluator =
-      evaluator_of<Loss>(Elementwise<LossOf, GroupFor<Loss, float>>::evaluate,
-                         Elementwise<LossOf, GroupFor<Loss, double>>::evaluate);
+  static constexpr BlockEvaluator kEvaluator = [] {
+    BlockEvaluator evaluator =
+        evaluator_of<Loss>(Elementwise<LossOf, GroupFor<Loss, float>>::evaluate,
+                           Elementwise<LossOf, GroupFor<Loss, double>>::evaluate);
+    if constexpr (kHasHoistedLoop<Loss>) {
+      evaluator.hoists_last = [](const Job& job) { return make_loss<Loss>(job).is_plain(); };
+    }
+    return evaluator;
+  }();
   using Along = Elementwise<AlongVector<LossOf>::template Loss, HalfGroup<double>>;
   static constexpr BlockEvaluator kAlongVector =
-      evaluator_of<Loss>(nullptr, Along::template run<Want::kGrad, false>);
+      evaluator_of<Loss>(nullptr, Along::template run<Want::kGrad, Form::kAny>);
 
   Signature signature = {
       .name = name, .operands = {}, .options = {.numbers = Loss::Options::kNames}};

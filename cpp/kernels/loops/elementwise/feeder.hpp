@@ -21,6 +21,12 @@ class Feeder {
     block.ahead = job_.samples > 65536 ? kBlock<T> : 0;
   }
 
+  // From now on point() takes the last output, which is a scalar, as one number.
+  void hoist_last() {
+    read_samples(job_.shape, job_.outputs[job_.output_count - 1], 0, 1, &hoisted_);
+    hoists_ = true;
+  }
+
   // Points the block at the arrays themselves, for whole groups. Fails unless they are all plain.
   bool point(Range samples) {
     bool plain = pass_.weight_scale == 1;
@@ -39,7 +45,13 @@ class Feeder {
       plain &= job_.target.column_stride % Index{sizeof(T)} == 0;
       block.targets[c] = block.targets[c - 1] + job_.target.column_stride / Index{sizeof(T)};
     }
-    for (int p = 0; p < job_.output_count; ++p) {
+    const int arrays = job_.output_count - hoists_;
+    if (hoists_) {
+      block.outputs[arrays] = &hoisted_;
+      block.grads[arrays] = nullptr;
+      block.hoisted_grad = &hoisted_grad_;
+    }
+    for (int p = 0; p < arrays; ++p) {
       block.outputs[p] = find(job_.outputs[p]);
       block.grads[p] = find(job_.grads[p]);
       block.curvatures[p] = find(job_.curvatures[p]);
@@ -62,6 +74,7 @@ class Feeder {
     const int outputs = job_.output_count;
     if (!buffers_) buffers_ = scratch_.take<T>((first_output() + 3 * outputs) * kPitch);
     samples_ = samples;
+    block.hoisted_grad = nullptr;
     block.count = round_up(samples.count, kGroup);
     if (padded()) pad();
     if (!gather_weights() || !gather_target()) return false;
@@ -226,6 +239,9 @@ class Feeder {
   Scratch& scratch_;
   T *buffers_ = nullptr, *backup_ = nullptr;
   Range samples_;
+  bool hoists_ = false;
+  T hoisted_;
+  double hoisted_grad_;
 };
 
 }  // namespace fusedloss

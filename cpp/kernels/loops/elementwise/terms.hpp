@@ -12,6 +12,8 @@
 //   Options                made by FL_OPTIONS, with a constructor that takes them
 //   kOutputRule, invalid   the values of the last output that are an error
 //   is_plain, make_plain   whether the options are the usual ones, and those as constants
+//   kHoistsLast            whether a scalar last output gets a loop of its own, which does that
+//                          output's arithmetic once. It suits a cheap formula with no branches.
 //   needs_double           (target, outputs...) to the samples that float would get wrong. Those
 //                          whose value merely overflows need no mention.
 #pragma once
@@ -42,6 +44,7 @@ struct ElementwiseLoss {
   static constexpr Content kContent = Content::kReal;
   static constexpr int kTargets = 1;
   static constexpr const char* kOutputRule = nullptr;
+  static constexpr bool kHoistsLast = false;
   bool is_plain() const { return true; }
   void make_plain() {}
 };

@@ -14,6 +14,12 @@
 //
 //   make_additive(a, b)               makes two parts' statistics add up to the whole's
 //
+// and, if what measure() leaves in the gradient's place can then spare emit() its work,
+//
+//   resumes(tile)                     whether it does in this tile
+//   pivots(stats)                     the number of each row that those contents depend on
+//   resume(tile, pivots, stats)       brings them from the tile's own pivots to the whole rows'
+//
 // and, if some of its sums may need the whole row's statistics,
 //
 //   measures_twice()                  whether they do
@@ -43,13 +49,17 @@ class Rows {
   static constexpr Index W = kLanes<T>;
   static constexpr bool kAlong = kWay == Lanes::kAlong;
   static constexpr double kCost = Loss::kCost * 16 / W;
+  static constexpr Index kFewRows = 7;
 
  public:
   static Totals run(const Pass& pass, const Schedule& schedule, Range samples) {
     // A wider row, with its gradient, no longer stays in cache between the sweeps.
     constexpr Index kWidest = kAlong ? Index{1} << 18 : kMaxColumnsAcross;
     if constexpr (MeasuresParts<Loss>) {
-      if (pass.job.columns > kWidest) return in_parts(pass, schedule, samples);
+      // A few long rows would leave threads idle.
+      const bool few =
+          kAlong && samples.count <= kFewRows && pass.job.columns * kCost > 5e3 * samples.count;
+      if (pass.job.columns > kWidest || few) return in_parts(pass, schedule, samples);
     }
     return whole(pass, schedule, samples);
   }
@@ -118,36 +128,42 @@ class Rows {
     }
   }
 
+  // How many rows go through in_parts() together.
+  static Index rows_in_parts(Index samples) {
+    constexpr Index kCell = kCellRegisters * W;
+    if (kAlong) return samples <= kFewRows ? samples : 1;
+    // Only whole cells can be used where they lie.
+    return std::min<Index>(1024 / sizeof(T), samples < kCell ? samples : samples / kCell * kCell);
+  }
+
   // The tasks share the columns of a few rows: once to measure them, and again for the gradient.
   static Totals in_parts(const Pass& pass, const Schedule& schedule, Range samples) {
-    constexpr Index kWidth = kAlong ? 32768 / sizeof(T) : 128;
     const Job& job = pass.job;
-    const Index capacity = kAlong ? 1 : std::min<Index>(1024 / sizeof(T), samples.count);
+    const Index capacity = rows_in_parts(samples.count);
     const double cost = capacity * job.columns * kCost;
-    const Index wanted = std::clamp<Index>(cost / 2e4, 1, kMostParts);
-    const Index span = round_up(ceil_div(job.columns, wanted), kWidth);
-    const Index parts = ceil_div(job.columns, span);
+    const Cuts cuts(job.columns, cost, kAlong ? 32768 / sizeof(T) : 128, kAlong ? 32 * W : 128);
 
     Scratch scratch(schedule.shelf());
     Loss loss(pass, scratch, capacity);
     const Stats stats(scratch, capacity);
-    const PartialStats<Loss, T> partial(loss, scratch, parts, capacity);
+    const PartialStats<Loss, T> partial(loss, scratch, cuts.parts, capacity);
+    const Resumption<Loss, T> resumption(job, loss, scratch, cuts, capacity);
     Tally tally;
-    for (Index first = samples.first; first < samples.end(); first += capacity) {
-      const Range rows = {first, std::min(capacity, samples.end() - first)};
+    for (Range rows = {samples.first, 0}; rows.end() < samples.end();) {
+      rows = {rows.end(), std::min(capacity, rows_in_parts(samples.end() - rows.end()))};
       // Calls use(part, whether the tile is its first, tile, spare statistics) for each tile of
       // these rows.
       const auto each_tile = [&](bool with_results, const auto& use) {
-        schedule.each(parts, cost, [&](Index part, const Schedule& own) {
+        schedule.each(cuts.parts, cost, [&](Index part, const Schedule& own) {
           Scratch own_scratch(own.shelf());
-          Tile<T, kWay> tile(job, own_scratch, capacity, kWidth);
+          Tile<T, kWay> tile(job, own_scratch, capacity, cuts.width);
           const Stats spare(own_scratch, capacity);
           spare.clear();
-          const Index end = std::min(job.columns, (part + 1) * span);
-          for (Index c = part * span; c < end; c += kWidth) {
-            tile.load({first, rows.count, c, std::min(kWidth, end - c)}, with_results,
+          const Index end = std::min(job.columns, (part + 1) * cuts.span);
+          for (Index c = part * cuts.span; c < end; c += cuts.width) {
+            tile.load({rows.first, rows.count, c, std::min(cuts.width, end - c)}, with_results,
                       loss.overwrites());
-            use(part, c == part * span, tile, spare);
+            use(part, c == part * cuts.span, tile, spare);
           }
         });
       };
@@ -155,12 +171,18 @@ class Rows {
       if constexpr (MayRank<Loss>) {
         if (loss.ranks()) read_label_logits(job, loss, rows);
       }
-      partial.measure(rows.count, stats, found,
-                      [&](bool, const auto& use) { each_tile(false, use); });
+      partial.measure(rows.count, stats, found, [&](bool, const auto& measure) {
+        each_tile(resumption.keeps(),
+                  [&](Index part, bool is_first, Tile<T, kWay>& tile, const Stats& spare) {
+                    if (!resumption.keeps(tile)) tile.grads[0] = {};
+                    measure(part, is_first, tile, spare);
+                    resumption.keep(tile, spare);
+                  });
+      });
       loss.finish(stats, rows.count, found);
       if (!conclude(pass, schedule, loss, rows, found, tally)) continue;
-      each_tile(true, [&](Index, bool, Tile<T, kWay>& tile, const Stats&) {
-        loss.emit(tile, stats, false);
+      each_tile(true, [&](Index, bool, Tile<T, kWay>& tile, const Stats& spare) {
+        loss.emit(tile, stats, resumption.resume(tile, stats, spare));
         tile.store();
       });
     }
@@ -175,7 +197,8 @@ Totals run_rows(const Pass& pass, const Schedule& schedule, Range samples) {
   const Job& job = pass.job;
   const View& view = job.outputs[0];
   const Index step = std::abs(step_of(job.shape, view));
-  const bool thin = job.columns < 3 * W;
+  // Transposing in pieces is cheap enough to pay for wider rows.
+  const bool thin = job.columns < (isa::kPieces > 1 ? 8 : 3) * W;
   const bool crosswise = step != 0 && step < std::abs(view.column_stride) &&
                          job.shape.extent[job.shape.axes - 1] >= W / 2 &&
                          (MeasuresParts<LossOf<T>> || job.columns <= kMaxColumnsAcross);

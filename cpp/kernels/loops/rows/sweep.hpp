@@ -140,12 +140,12 @@ FL_INLINE Vec<T> join_lanes(Vec<T>* vectors, int count) {
 constexpr int kCellRegisters = isa::kRegisterFile / 8;
 
 // A body gets cells of several registers where they fit, so it is generic in its vector type.
-template <class T, Lanes kWay>
+template <class T, Lanes kWay, int kBigCell = kCellRegisters>
 struct Sweep {
   using V = Vec<T>;
-  using Big = Unrolled<T, kCellRegisters>;
   static constexpr int W = kLanes<T>;
   static constexpr bool kAlong = kWay == Lanes::kAlong;
+  using Big = Unrolled<T, kBigCell>;
 
   Index rows, columns;
   const T* live = nullptr;  // fold() may skip a row where this is 0
@@ -179,16 +179,23 @@ struct Sweep {
         for (int i = 0; i < count; ++i) {
           auto terms = identity<Op, T, N>();
           if (!wanted || wanted[r + i] != 0)
-            terms = fold_along<Op, N>(body, r + i, width, of_row(per_row, r + i)...);
+            terms = fold_along<Op, N>(body, r + i, {0, width}, of_row(per_row, r + i)...);
           for_each_constant<N>([&](auto n) FL_ALWAYS { lanes[n][i] = terms[n]; });
         }
         FL_UNROLL for (std::size_t n = 0; n < N; ++n) join_lanes<Op>(lanes[n], count)
             .store(results[n] + r);
       } else {
-        const auto terms = fold_cells<Op, Big, N>(body, r, width, of_row(per_row, r)...);
+        const auto terms = fold_cells<Op, Big, N>(body, r, 0, width, of_row(per_row, r)...);
         for_each_constant<N>([&](auto n) FL_ALWAYS { terms[n].store(results[n] + r); });
       }
     }
+  }
+
+  // A term for each lane, joined over some columns of one row.
+  template <class Op, class Body>
+  FL_INLINE V fold_part(Index row, Range some, const Body& body) const {
+    const auto as_array = [&](auto cell) FL_ALWAYS { return std::array{body(cell)}; };
+    return fold_along<Op, 1>(as_array, row, some)[0];
   }
 
  private:
@@ -220,21 +227,25 @@ struct Sweep {
     });
   }
 
-  // Over the first `cells` big cells of row r.
+  // Over so many big cells of row r, from this column on.
   template <class Op, class U, std::size_t N, class Body, class... Own>
-  static FL_INLINE std::array<Vec<U>, N> fold_cells(const Body& body, Index r, Index cells,
-                                                    Own... own) {
+  static FL_INLINE std::array<Vec<U>, N> fold_cells(const Body& body, Index r, Index first,
+                                                    Index cells, Own... own) {
     alignas(64) double earlier[N][kLanes<U>];  // in memory, to leave the registers to the body
-    const bool is_long = std::is_same_v<Op, Sum> && cells > Op::kRun;
-    if (is_long) std::memset(earlier, 0, sizeof earlier);
     for (Index i = 0;;) {
       auto sums = identity<Op, U, N>();
+      const bool is_first = i == 0;
       for (const Index end = std::min(cells, i + Op::kRun); i < end; ++i) {
-        add<Op>(sums, body(Cell<Big, kWay>{r, i * kStep}, own...));
+        add<Op>(sums, body(Cell<Big, kWay>{r, first + i * kStep}, own...));
       }
-      if (!is_long) return sums;
+      if (!std::is_same_v<Op, Sum> || cells <= Op::kRun) return sums;
+      asm(""
+          :
+          : "r"(earlier)
+          : "memory");  // or else GCC loads and stores it around every short row
       for_each_constant<N>([&](auto n) FL_ALWAYS {
-        const Wide<U> total = Wide<U>::load(earlier[n]) + widen(sums[n]);
+        Wide<U> total = widen(sums[n]);
+        if (!is_first) total += Wide<U>::load(earlier[n]);
         total.store(earlier[n]);
         if (i >= cells) sums[n] = narrow<U>(total);
       });
@@ -243,9 +254,10 @@ struct Sweep {
   }
 
   template <class Op, std::size_t N, class Body, class... Own>
-  static FL_INLINE std::array<V, N> fold_along(const Body& body, Index r, Index width, Own... own) {
-    auto sums = fold_cells<Op, T, N>(body, r, width / kStep, own...);
-    Index c = width / kStep * kStep;
+  static FL_INLINE std::array<V, N> fold_along(const Body& body, Index r, Range some, Own... own) {
+    const Index cells = static_cast<std::size_t>(some.count) / kStep, width = some.end();
+    auto sums = fold_cells<Op, T, N>(body, r, some.first, cells, own...);
+    Index c = some.first + cells * kStep;
     for (; c + W <= width; c += W) add<Op>(sums, body(Cell<T, kWay>{r, c}, part_of(own, 0)...));
     if (c < width)
       add<Op>(sums, body(Cell<T, kWay, true>{r, c, int(width - c)}, part_of(own, 0)...));

@@ -48,6 +48,9 @@ class Tile {
     }
   }
 
+  // Whether the gradient's plane is the caller's own array.
+  bool has_grad_in_place() const { return grads[0].data && in_place(job_.grads[0]).data; }
+
   // Whether short rows of the gradient end in partial vectors. Reading one back stalls on the
   // overlapping store of its neighbour.
   bool ragged() const {

@@ -29,7 +29,7 @@ class Labels {
   struct Stats {
     F logit;  // the label's, or 0 in a part of the row that does not hold it
   };
-  static constexpr bool kRereadsLogits = false;
+  static constexpr bool kRereadsLogits = false, kMayBePlain = true;
 
   Labels(const Pass& pass, Scratch& scratch, Index rows)
       : pass_(pass),
@@ -52,7 +52,8 @@ class Labels {
     read_samples(job.shape, job.target, rows.first, rows.count, labels);
 
     Doubles sum = 0;
-    for (Index r = 0; r < rows.count; r += kGroup) {
+    const Index usual = weighted || floating ? 0 : take_usual(rows.count, keeps, weights);
+    for (Index r = usual; r < rows.count; r += kGroup) {
       const Doubles y = Doubles::load(labels + r), w = weighted ? weights.at(r) : 1;
       const auto counts = weighted ? (y != ignored) & (w != 0) : y != ignored;
       if (any(counts & (clamp(floating ? rint(y) : y, 0, last) != y))) [[unlikely]] {
@@ -66,7 +67,7 @@ class Labels {
       keep(counts, w).store(weights.weights + r);
       narrow<Rows>(keep(counts, 1)).store(weights.live + r);
     }
-    totals.weight = class_weights() ? look_up_masses(rows.count, weights) : sum_lanes(sum);
+    totals.weight = class_weights() ? look_up_masses(rows.count, weights) : usual + sum_lanes(sum);
     return totals;
   }
 
@@ -143,6 +144,25 @@ class Labels {
 
   const double* class_weights() const { return pass_.job.settings->class_weights.as_double; }
   double ignore_index() const { return options_of<CrossEntropyOptions>(pass_.job).ignore_index; }
+
+  // If every label of the whole groups is a class that counts, gives those rows a weight of 1 and
+  // returns their number. Otherwise 0.
+  FL_INLINE Index take_usual(Index rows, bool keeps, const RowWeights<T> weights) const {
+    const Index whole = rows / kGroup * kGroup;
+    const double ignored = ignore_index(), last = pass_.job.classes - 1;
+    if (ignored >= 0 && ignored <= last) return 0;
+    Doubles least = 0, most = 0;
+    for (Index r = 0; r < whole; r += kGroup) {
+      least = min(least, Doubles::load(labels_ + r));
+      most = max(most, Doubles::load(labels_ + r));
+    }
+    if (any((least < 0) | (most > last))) return 0;
+    for (Index r = 0; keeps && r < whole; r += kGroup) {
+      Doubles(1).store(weights.weights + r);
+      V(1).store(weights.live + r);
+    }
+    return whole;
+  }
 
   // Returns the total weight.
   double look_up_masses(Index rows, const RowWeights<T> weights) const {

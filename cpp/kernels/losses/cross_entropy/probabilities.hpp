@@ -70,7 +70,7 @@ class Probabilities {
     F top_mass, low_mass;  // of c q, at the maximum and below it
     F gap_sum, total;
   };
-  static constexpr bool kRereadsLogits = true;
+  static constexpr bool kRereadsLogits = true, kMayBePlain = false;
 
   Probabilities(const Pass& pass, Scratch& scratch, Index rows)
       : pass_(pass), rows_(scratch, rows) {}

@@ -6,6 +6,7 @@
 #include "kernels/loops/rows/table.hpp"
 #include "kernels/losses/cross_entropy/curvature.hpp"
 #include "kernels/losses/cross_entropy/logits.hpp"
+#include "kernels/losses/cross_entropy/pooled_logs.hpp"
 #include "kernels/losses/cross_entropy/smoothing.hpp"
 
 namespace fusedloss {
@@ -74,7 +75,24 @@ class CrossEntropyRows {
   void finish(const Stats<T*>& stats, Index rows, Totals& totals) const {
     const bool plain =
         target_.is_plain() && !smooths() && options_.z_loss == 0 && options_.focal_gamma == 0;
-    plain ? finish_rows<true>(stats, rows, totals) : finish_rows<false>(stats, rows, totals);
+    if constexpr (kIsFloat<T> && Target::kMayBePlain) {
+      const bool pools = plain && !pass_.job.weight.data && !pass_.job.values.data;
+      if (pools) return finish_rows<Finish::kPooled>(stats, rows, totals);
+    }
+    if constexpr (Target::kMayBePlain) {
+      if (plain) return finish_rows<Finish::kPlain>(stats, rows, totals);
+    }
+    finish_rows<Finish::kAny>(stats, rows, totals);
+  }
+
+  template <Lanes kWay>
+  bool resumes(Tile<T, kWay>& tile) const {
+    return !logits().caps() && !tile.ragged();
+  }
+  static const T* pivots(const Stats<T*>& stats) { return stats.shares.max; }
+  template <Lanes kWay>
+  void resume(Tile<T, kWay>& tile, const T* pivots, const Stats<T*>& stats) const {
+    rebase<T>(tile, shares(tile), pivots, stats.shares.max, inverse_temperature(options_));
   }
 
   template <Lanes kWay>
@@ -112,8 +130,12 @@ class CrossEntropyRows {
     return clash || tile.ragged() ? tile.work(kShares) : tile.grads[0];
   }
 
-  template <bool kPlain>
+  // A plain loss is gap + log(1 + rest). Where each row counts 1 or 0, the logarithms are pooled.
+  enum class Finish { kAny, kPlain, kPooled };
+
+  template <Finish kFinish>
   void finish_rows(const Stats<T*> stats, Index rows, Totals& totals) const {
+    constexpr bool kPlain = kFinish != Finish::kAny, kPools = kFinish == Finish::kPooled;
     const CrossEntropyRows self = *this;  // a copy that no store can alias
     CrossEntropyOptions options = options_;
     if (kPlain) options.label_smoothing = options.z_loss = options.focal_gamma = 0;
@@ -123,10 +145,12 @@ class CrossEntropyRows {
     const bool smooth = options.label_smoothing > 0, weighs = target_.weighs_in_finish();
 
     RowSum<T> sum(weights_, pass_.job.values.data ? rows_.value : nullptr);
+    PooledLogs<Rows> pooled;
     Wide<Rows> total_weight = 0;
     either(want >= Want::kGrad, [&](auto differentiates) FL_ALWAYS {
       for (Index r = 0; r < rows; r += kLanes<Rows>) {
-        const Normaliser<Rows> softmax(stats.shares, r);
+        Normaliser<Rows> softmax(stats.shares, r);
+        if (kPools) softmax.log = 0;
         const auto target =
             self.target_.template sums<kPlain>(stats.target, r, softmax.max, cooling);
         const auto smoothed = [&](const T* sums)
@@ -134,9 +158,16 @@ class CrossEntropyRows {
         const UnmaskedSums<V> unmasked = {smoothed(stats.unmasked.count),
                                           smoothed(stats.unmasked.mass),
                                           smoothed(stats.unmasked.mean_gap)};
-        const RowTerms<Rows> terms = cross_entropy(softmax, target, unmasked, classes, options,
-                                                   self.weights_.grad_factor(r, scale));
-        sum.add(r, terms.value);
+        const V factor =
+            kPools && !self.weights_.upstream ? V(scale) : self.weights_.grad_factor(r, scale);
+        const RowTerms<Rows> terms =
+            cross_entropy(softmax, target, unmasked, classes, options, factor);
+        if constexpr (kPools) {
+          const auto is_live = rows_at(self.weights_.live, r) != 0;
+          pooled.add(keep(is_live, terms.value), keep(is_live, softmax.rest));
+        } else {
+          sum.add(r, terms.value);
+        }
         if (weighs) total_weight += self.weights_.times(r, target.weight);
         if (!differentiates) continue;
         terms.per_share.store(self.rows_.per_share + r);
@@ -148,7 +179,11 @@ class CrossEntropyRows {
         (softmax.rest * softmax.inverse).store(self.rows_.curvature.not_leader + r);
       }
     });
-    sum.add_to(totals);
+    if constexpr (kPools) {
+      totals.value += pooled.total();
+    } else {
+      sum.add_to(totals);
+    }
     if (weighs) totals.weight += sum_lanes(total_weight);
   }
 
