@@ -1,4 +1,10 @@
 cmake_minimum_required(VERSION 3.20...4.1)
+
+# MSVC has no vector extensions and MinGW's GCC misaligns AVX spills, so Windows takes Zig's Clang.
+if(CMAKE_HOST_WIN32 AND NOT DEFINED ENV{CXX})
+  set(CMAKE_CXX_COMPILER "${Python_EXECUTABLE}" -m ziglang c++ -target x86_64-windows-gnu)
+endif()
+set(CMAKE_RC_COMPILER "${CMAKE_COMMAND}")  # CMake insists on one for Windows, and nothing uses it
 project(fusedloss LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -10,6 +16,8 @@ set(FUSEDLOSS_EIGEN_DIR "" CACHE PATH "The folder that holds Eigen/Core 5.0; by 
 set(FUSEDLOSS_SANITIZE "" CACHE STRING "The value for -fsanitize=, if any")
 set(FUSEDLOSS_ISAS all CACHE STRING
     "The instruction sets to build: all, native for this CPU's best alone, or a list of names")
+set(FUSEDLOSS_TARGET_PYTHON "" CACHE PATH "For a cross-build, where the target's Python is installed")
+set(FUSEDLOSS_MODULE_SUFFIX "" CACHE STRING "For a cross-build, how that Python's modules end")
 option(FUSEDLOSS_PYTHON "Build the Python module; otherwise the native checks" ON)
 
 add_compile_options(-Wall -Wextra)
@@ -21,12 +29,21 @@ endif()
 include_directories(cpp)
 find_package(Threads REQUIRED)
 
-if(FUSEDLOSS_PYTHON)
+if(CMAKE_SYSTEM_NAME MATCHES "Windows|Darwin" AND CMAKE_CXX_COMPILER_ARG1 MATCHES "c\\+\\+")
+  # Zig adds debugging information unless it is told not to, and makes no bundles for macOS.
+  add_compile_options(-g0)
+  add_link_options(-s)
+  string(REPLACE "-bundle" "-shared" CMAKE_SHARED_MODULE_CREATE_CXX_FLAGS
+                 "${CMAKE_SHARED_MODULE_CREATE_CXX_FLAGS}")
+endif()
+
+if(FUSEDLOSS_PYTHON AND NOT FUSEDLOSS_TARGET_PYTHON)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-  find_package(pybind11 CONFIG REQUIRED)
+else()
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  set(PYBIND11_NOPYTHON ON)
 endif()
 if(NOT FUSEDLOSS_EIGEN_DIR)
-  find_package(Python REQUIRED COMPONENTS Interpreter)
   execute_process(
     COMMAND "${Python_EXECUTABLE}" -c "import eigency; print(eigency.get_eigency_eigen_dir())"
     OUTPUT_VARIABLE FUSEDLOSS_EIGEN_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
@@ -46,9 +63,7 @@ function(add_kernels isa)
   # By default GCC spends long on searches that leave the code as it is. At 80, the code is worse.
   target_compile_options(${target} PRIVATE
                          $<$<CXX_COMPILER_ID:GNU>:--param=sccvn-max-alias-queries-per-access=200>)
-  if(APPLE)
-    target_link_options(${target} PRIVATE LINKER:-exported_symbol,_fusedloss_kernels)
-  else()
+  if(CMAKE_SYSTEM_NAME STREQUAL "Linux")  # elsewhere, a library's symbols never stand in for another's
     target_link_options(${target} PRIVATE
                         LINKER:--version-script=${PROJECT_SOURCE_DIR}/cpp/kernels/exports.map)
   endif()
@@ -59,7 +74,7 @@ set(flags_avx2 -mavx2 -mfma -mf16c)
 set(flags_avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c -mprefer-vector-width=512)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   set(isas neon)
-elseif(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|amd64")
+elseif(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|amd64|AMD64")
   message(FATAL_ERROR "fusedloss has kernels for x86-64 and aarch64, not ${CMAKE_SYSTEM_PROCESSOR}")
 elseif(FUSEDLOSS_ISAS STREQUAL "all")
   set(isas baseline avx2 avx512)
@@ -79,7 +94,12 @@ if(NOT FUSEDLOSS_PYTHON)
 endif()
 
 file(GLOB module_sources CONFIGURE_DEPENDS cpp/bindings/*.cpp cpp/runtime/*.cpp)
-pybind11_add_module(_fusedloss NO_EXTRAS ${module_sources})
+find_package(pybind11 CONFIG REQUIRED)
+if(FUSEDLOSS_TARGET_PYTHON)
+  include(scripts/cross_module.cmake)
+else()
+  pybind11_add_module(_fusedloss NO_EXTRAS ${module_sources})
+endif()
 set_target_properties(_fusedloss PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(_fusedloss PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 install(TARGETS _fusedloss DESTINATION fusedloss)
@@ -91,3 +111,9 @@ execute_process(
 file(GLOB eigen_licences "${FUSEDLOSS_EIGEN_DIR}/COPYING.*")
 install(FILES ${pybind11_licence} DESTINATION "${SKBUILD_METADATA_DIR}/licenses/pybind11")
 install(FILES ${eigen_licences} DESTINATION "${SKBUILD_METADATA_DIR}/licenses/eigen")
+if(WIN32)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c "import ziglang; print(ziglang.__path__[0])"
+    OUTPUT_VARIABLE zig OUTPUT_STRIP_TRAILING_WHITESPACE)
+  install(FILES "${zig}/lib/libc/mingw/COPYING" DESTINATION "${SKBUILD_METADATA_DIR}/licenses/mingw-w64" OPTIONAL)
+endif()

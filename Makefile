@@ -7,7 +7,7 @@ SOURCES = $(shell find cpp tests bench -name '*.[ch]pp')
 KERNEL_CASES := ^(cross-entropy|options|regression|likelihoods|formula|softmax)
 BENCH := $(WITH) python -m bench
 
-.PHONY: demo demo-wheel test install lint sanitize fuzz portable bench
+.PHONY: demo demo-wheel test install lint sanitize fuzz portable wheels windows bench
 
 .venvs/%/ready: pyproject.toml
 	$(PYTHON) -m venv .venvs/$*
@@ -47,6 +47,13 @@ sanitize: .venvs/test/ready
 
 portable: .venvs/test/ready
 	$(WITH) bash tests/portable.sh
+
+wheels: .venvs/wheels/ready
+	PATH="$(CURDIR)/.venvs/wheels/bin:$$PATH" python scripts/wheels.py $(ONLY)
+
+windows:
+	$(MAKE) --no-print-directory wheels ONLY="--platform windows --python 3.12"
+	PATH="$(CURDIR)/.venvs/wheels/bin:$$PATH" bash tests/windows.sh tests/core tests/losses tests/formula
 
 bench: install
 	$(WITH) pip install --quiet --group bench

@@ -117,11 +117,21 @@ struct ClassWeights {
 // The error that a product with many classes may have. kByWeight is kHigh for a 16-bit weight.
 enum class Precision { kByWeight, kHighest, kHigh, kMedium };
 
+// What a booster's trees fit in the place of an output, which is start + scale raw, or the
+// exponential of that. The gradient and the curvature become those in that sum, times these factors.
+struct Rescaling {
+  double start, scale;
+  double is_logarithm;  // 1 or 0
+  double grad_factor, curvature_factor;
+  double longest_step;  // the curvature is raised until the Newton step is no longer
+};
+
 struct Settings {
   const double* numbers;  // a kernel reads them as a struct with the names of its signature
   ClassWeights class_weights;
   Program program;
   Precision precision;
+  const Rescaling* rescalings;  // null, or one for each output of an element-wise loss, in double
 };
 
 // ---- One call.
@@ -263,7 +273,7 @@ struct KernelEntry {
   // The variants, or null. The bindings derive their signatures.
   Run after_layer = nullptr;  // the loss of a linear layer's outputs
   // The gradient times a vector, whose members come before the outputs. So its own gradient, in the
-  // outputs, is the Hessian times that vector. It computes in double.
+  // outputs, is the Hessian times that vector.
   Run along_vector = nullptr;
 };
 
@@ -282,5 +292,11 @@ struct Library {
 
 }  // namespace fusedloss
 
+#ifdef _WIN32
+#define FL_EXPORT __declspec(dllexport)
+#else
+#define FL_EXPORT __attribute__((visibility("default")))
+#endif
+
 // The one symbol that a kernel library exports.
-extern "C" const fusedloss::Library* fusedloss_kernels();
+extern "C" FL_EXPORT const fusedloss::Library* fusedloss_kernels();

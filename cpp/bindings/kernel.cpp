@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 
 namespace fusedloss {
 namespace {
@@ -105,7 +106,7 @@ Kernel::Kernel(const std::string& name, std::string title, std::vector<std::stri
                const std::optional<std::string>& precision)
     : title(std::move(title)),
       output_names(std::move(output_names)),
-      in_double(in_double || along_vector),
+      in_double(in_double),
       layer_outputs(layer_outputs) {
   find_forms(name, layer_outputs  ? Variant::kAfterLayer
                    : along_vector ? Variant::kAlongVector
@@ -176,6 +177,16 @@ void Kernel::take_options(const py::dict& options) {
     take_class_weights(options[names.per_class]);
   }
   if (names.program) take_program(options[names.program]);
+}
+
+void Kernel::rescale(const std::vector<std::array<double, sizeof(Rescaling) / sizeof(double)>>& rows) {
+  if (rows.size() != output_names.size() || *usual_form().outputs[0]->core) {
+    throw py::value_error(title + " cannot be rescaled in this way");
+  }
+  rescalings_.resize(rows.size());
+  std::ranges::transform(rows, rescalings_.begin(), [](const auto& row) { return std::bit_cast<Rescaling>(row); });
+  settings.rescalings = rescalings_.data();
+  in_double = true;
 }
 
 void Kernel::take_class_weights(py::handle weights) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <array>
 #include <memory>
 #include <optional>
 #include <string>
@@ -47,6 +48,9 @@ class Kernel {
   const Form& usual_form() const { return forms.back(); }
   const Signature& signature() const { return *usual_form().signature; }
 
+  // From now on the outputs are a booster's raw predictions. A row has the fields of a Rescaling.
+  void rescale(const std::vector<std::array<double, sizeof(Rescaling) / sizeof(double)>>& rows);
+
   bool has_target_layer() const { return layer_outputs && *usual_form().target->core; }
 
   std::vector<Form> forms;
@@ -74,6 +78,7 @@ class Kernel {
   std::vector<float> class_weights_as_float_;
   std::vector<Instruction> instructions_;
   std::vector<std::int32_t> results_;
+  std::vector<Rescaling> rescalings_;
 };
 
 // "(a, b)"

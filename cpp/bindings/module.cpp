@@ -135,6 +135,7 @@ PYBIND11_MODULE(_fusedloss, module) {
       .def_property_readonly("listed_statistics", list_statistics)
       .def("statistics", statistics)
       .def("statistics_grad", statistics_grad)
+      .def("rescale", &Kernel::rescale)
       .def("plan", plan);
   add_fast_method<value, 6>(kernel, "value");
   add_fast_method<value_and_grad, 9>(kernel, "value_and_grad");

@@ -64,6 +64,7 @@ const KernelEntry kKernels[] = {
     class_statistics_kernel(),
     divergence_kernel(),
     softmax_kernel(),
+    softmax_slope_kernel(),
     log_softmax_kernel(),
     logsumexp_kernel(),
     argmax_kernel(),
@@ -81,10 +82,4 @@ const Library kLibrary = {kAll.data(), static_cast<int>(kAll.size()), formula_op
 }  // namespace
 }  // namespace fusedloss
 
-#ifdef _WIN32
-#define FL_EXPORT __declspec(dllexport)
-#else
-#define FL_EXPORT __attribute__((visibility("default")))
-#endif
-
-extern "C" FL_EXPORT const fusedloss::Library* fusedloss_kernels() { return &fusedloss::kLibrary; }
+const fusedloss::Library* fusedloss_kernels() { return &fusedloss::kLibrary; }

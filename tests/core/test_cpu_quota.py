@@ -7,6 +7,8 @@ import pytest
 
 from fusedloss._core.runtime import _cgroup_cpus
 
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="its paths are Linux's")
+
 
 def mount(point, kind="cgroup2", options="rw", top="/", optional="shared:9 master:1 "):
     return f"37 36 0:33 {top} {point} rw,relatime {optional}- {kind} none {options}"

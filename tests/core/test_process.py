@@ -8,12 +8,14 @@ import subprocess
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 import threadpoolctl
 
 import fusedloss as fl
+from fusedloss import _fusedloss
 from fusedloss._core.calls import takes_one_array
 from tests.catalogue import ALL
 from tests.helpers import assert_same, each, run_python
@@ -31,6 +33,7 @@ PRELUDE = """
                 right()
 """
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+posix = pytest.mark.skipif(os.name != "posix", reason="needs fork or mprotect")
 unsanitized = pytest.mark.skipif(
     "ASAN_OPTIONS" in os.environ, reason="the sanitizer replaces malloc"
 )
@@ -61,6 +64,13 @@ def test_info_and_the_command():
             command, env=environment(**{name: "many"}), capture_output=True, text=True
         )
         assert f"ValueError: {name}" in failed.stderr
+
+
+def test_the_instruction_sets_are_those_that_numpy_finds():
+    features = np._core._multiarray_umath.__cpu_features__ if np.__version__ >= "2" else np.core._multiarray_umath.__cpu_features__
+    built = {path.stem.removeprefix("libfusedloss_") for path in Path(_fusedloss.__file__).parent.glob("libfusedloss_*")}
+    runs = {"avx2": features["AVX2"] and features["FMA3"], "avx512": features["AVX512_SKX"]}
+    assert set(fl.info()["available_isas"]) == {isa for isa in built if runs.get(isa, True)}
 
 
 @linux
@@ -104,6 +114,7 @@ def test_many_callers_while_the_thread_count_changes(rng):
         list(pool.map(call, range(400)))
 
 
+@posix
 def test_fork_while_another_thread_is_in_a_call():
     code = """
         assert right()
@@ -176,7 +187,7 @@ def test_ctrl_c_ends_a_call_that_would_take_hours(call):
     code = f"""
         huge = lambda *shape: np.broadcast_to(np.float32(0), shape)
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+        threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
         try:
             {call}
         except KeyboardInterrupt:
@@ -301,6 +312,7 @@ def at_page_edge(array, at_end):
     return copy
 
 
+@posix
 @each(ALL)
 def test_no_tail_touches_memory_past_an_array(entry, dtype, isa, rng):
     for n in (1, 3, 17, 35, 64):

@@ -3,6 +3,8 @@
 import pickle
 
 import ml_dtypes
+import sys
+
 import numpy as np
 import pytest
 
@@ -123,6 +125,7 @@ def test_medium_is_near_a_thousandth_and_its_gradient_is_highs(change, isa, rng)
     assert_same(found[1:], errors(*data, "high")[1:])
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/cpuinfo")
 def test_the_data_here_are_screened_wherever_the_cpu_can(isa, rng):
     with open("/proc/cpuinfo") as file:
         can = {"avx512": "avx512_vnni", "avx2": "avx_vnni"}.get(isa, "none") in file.read().split()

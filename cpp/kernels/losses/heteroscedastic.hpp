@@ -81,8 +81,8 @@ struct Heteroscedastic : ElementwiseLoss {
 
   FL_INLINE Standardised<T> floored(V residual, V spread) const {
     const Dual<T> variance = Spread::variance(spread, min_variance);
+    if constexpr (kIsFloat<T>) return from_variance(residual, variance);
     const Standardised<T> s = from_variance(residual, variance);
-    if constexpr (kIsFloat<T>) return s;
     // Where the variance overflows, the minimum is lost in rounding anyway.
     const Mask<T> huge = variance.value > std::numeric_limits<Scalar<T>>::max() / 4;
     return any(huge) ? select(huge, Spread::exact(residual, spread), s) : s;

@@ -8,6 +8,7 @@
 #include "kernels/losses/cross_entropy/row_loss.hpp"
 #include "kernels/losses/gaussian_mixture.hpp"
 #include "kernels/losses/softmax.hpp"
+#include "kernels/losses/softmax_slope.hpp"
 
 namespace fusedloss {
 namespace {
@@ -78,6 +79,13 @@ KernelEntry gaussian_mixture_kernel() {
 
 KernelEntry softmax_kernel() {
   return kernel<weigh_all, evaluate_rows<Softmax>>(row_function("softmax", true));
+}
+
+KernelEntry softmax_slope_kernel() {
+  Signature signature = row_function("softmax_slope", true);
+  signature.operands[1] = {.name = "vector", .core = "K"};
+  signature.options.numbers = SoftmaxSlopeOptions::kNames;
+  return kernel<weigh_all, evaluate_rows<SoftmaxSlope>>(signature);
 }
 
 KernelEntry log_softmax_kernel() {

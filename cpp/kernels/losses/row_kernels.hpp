@@ -17,6 +17,7 @@ KernelEntry class_statistics_kernel();
 KernelEntry divergence_kernel();
 KernelEntry gaussian_mixture_kernel();
 KernelEntry softmax_kernel();
+KernelEntry softmax_slope_kernel();
 KernelEntry log_softmax_kernel();
 KernelEntry logsumexp_kernel();
 KernelEntry argmax_kernel();

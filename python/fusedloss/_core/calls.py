@@ -5,12 +5,12 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fusedloss._core.arrays import Array, as_array
-from fusedloss._core.loss import Loss
+from fusedloss._core.loss import Declared, Loss
 from fusedloss._core.plan import Plan, make_plan
 from fusedloss._core.totals import Totals
 
@@ -99,6 +99,24 @@ def live_samples(loss: Loss, outputs: Any, target: Any, *, sample_weight: Any = 
 def takes_one_array(loss: Loss) -> bool:
     """Whether one array, with a row for each sample, can hold all of the outputs."""
     return loss._kernel.takes_one_array
+
+
+class Rescaling(NamedTuple):
+    """How an output follows from a booster's raw prediction. `cpp/abi.hpp` explains the fields."""
+
+    start: float
+    scale: float
+    is_logarithm: bool
+    grad_factor: float
+    curvature_factor: float
+    longest_step: float
+
+
+def rescaled(loss: Loss, rescalings: Sequence[Rescaling]) -> Loss:
+    """An element-wise loss of raw predictions, for its value and `grad_and_hess` alone."""
+    copy = Declared(declaration=loss.spec)
+    copy._kernel.rescale(rescalings)
+    return copy
 
 
 def for_table(loss: Loss) -> Loss:

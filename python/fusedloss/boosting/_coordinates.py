@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fusedloss._core.arrays import Array, as_array
+from fusedloss._core.calls import Rescaling, rescaled
 from fusedloss._core.loss import Loss
 from fusedloss._core.spec import Output
 from fusedloss._fitting.constants import Sample
@@ -23,6 +24,7 @@ LONGEST_STEP = 10.0  # on a log or logit scale
 _LONGEST_SHAPE_STEP = 1.0
 _LEAST_CENSORED = 0.01  # of the mean curvature
 _LONGEST_TURN = 1.5  # in radians; a longer step could pass its goal and come round again
+_PLAIN_LOG: Transform = ("log", 0.0, 1.0)
 
 
 def outputs_from(
@@ -118,6 +120,25 @@ class Coordinates(NamedTuple):
         """These rows, before any tree."""
         table = constant_outputs(self.start, len(data.y), data.offset)
         return State(loss, self.transforms, table, data.y, data.weights)
+
+    def of_raw(self, loss: Loss) -> Loss | None:
+        """The loss of the raw predictions, if a kernel alone can take every step to a leaf's sums."""
+        is_simple = all(x in (None, _PLAIN_LOG) for x in self.transforms) and not self.is_measured.any()
+        if not is_simple or loss.spec.target.kind in ("class", "interval"):
+            return None
+        factors = self.scale / self.divisor
+        rescalings = [
+            Rescaling(
+                start=self.start[p],
+                scale=scale,
+                is_logarithm=self.transforms[p] is not None,
+                grad_factor=factors[p],
+                curvature_factor=factors[p] * scale,
+                longest_step=self.longest_step[p],
+            )
+            for p, scale in enumerate(self.scale)
+        ]
+        return rescaled(loss, rescalings)
 
     def outputs(self, raw: ArrayLike) -> Array:
         return outputs_from(raw, start=self.start, scale=self.scale, transforms=self.transforms)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -95,6 +96,7 @@ class Objective(PicklesByPublicName):
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(vars(self))
+        state.pop("_of_raw", None)
         coordinates = state.pop("_coordinates")
         return state | dict(coordinates._asdict())
 
@@ -362,6 +364,9 @@ class Objective(PicklesByPublicName):
         y, weights, offset = self._read(data, trains=True)
         table = raw.reshape(len(y), len(self.start))
         grad, hess = np.empty_like(table, np.float32), np.empty_like(table, np.float32)
+        if self._of_raw and not offset:
+            self._of_raw.grad_and_hess(table, y, sample_weight=weights, out=(grad, hess))
+            return grad.reshape(raw.shape), hess.reshape(raw.shape)
         coordinates, size = self._coordinates, max(1, _BLOCK // table.shape[1])
         factor = coordinates.scale / coordinates.divisor
         levels = np.zeros(len(self.start))
@@ -383,6 +388,10 @@ class Objective(PicklesByPublicName):
                 np.multiply(h, factor[p] * scale, out=hess[rows, p], casting="same_kind")
         return grad.reshape(raw.shape), hess.reshape(raw.shape)
 
+    @cached_property
+    def _of_raw(self) -> Loss | None:
+        return self._coordinates.of_raw(self.loss)
+
     def _levels(self, state: State) -> Array:
         """How far the location and the spread are from their best levels, if that is far.
 
@@ -399,7 +408,10 @@ class Objective(PicklesByPublicName):
 
     def _mean_loss(self, raw: Array, data: Any) -> float:
         y, weights, offset = self._read(data, trains=False)
-        return self._state(raw.reshape(len(y), len(self.start)), y, weights, offset).mean_loss()
+        table = raw.reshape(len(y), len(self.start))
+        if self._of_raw and not offset:
+            return float(self._of_raw(table, y, sample_weight=weights))
+        return self._state(table, y, weights, offset).mean_loss()
 
     def _masked(self, y: Array, weights: Array | None) -> Array | None:
         """The weights, with 0 for an ignored label."""

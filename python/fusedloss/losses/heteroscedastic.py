@@ -21,7 +21,7 @@ HALF_LOG_2PI = 0.9189385332046728
 
 
 def _softplus(x: Array) -> Any:
-    return np.logaddexp(x, 0)
+    return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))  # np.logaddexp is not vectorised
 
 
 def _root_of_softplus(x: Array) -> Any:

@@ -1,6 +1,7 @@
 """Every use of something that torch keeps private, each with its reason."""
 
 import ctypes
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -24,7 +25,9 @@ Function = TypeVar("Function")
 
 # The kernels run on torch's threads. The launcher is part of torch's stable C interface, so the
 # build needs no torch, and the extension module is the way to the library that exports it.
-_launcher = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+# Windows looks for a symbol in the named library alone.
+_library = "torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__
+_launcher = ctypes.CDLL(_library).torch_parallel_for
 _fusedloss.set_torch_launcher(ctypes.cast(_launcher, ctypes.c_void_p).value or 0)
 
 # What `torch.export` and `make_fx` put in the place of an ordinary tensor. Every other subclass

@@ -7,7 +7,7 @@ namespace fusedloss {
 
 // Small enough that a block of every array stays in the first-level cache.
 template <class T>
-constexpr Index kBlock = 2048 / sizeof(T);
+constexpr Index kBlock = 4096 / sizeof(T);
 
 // How many registers of samples go through a formula side by side.
 constexpr int kUnroll = isa::kHasFma ? 4 : 2;
@@ -43,7 +43,7 @@ struct Block {
 struct BlockEvaluator {
   // Each writes the block's results and returns the sum of its weighted values. It may give up and
   // return NaN, for a sample that is bad or that needs double.
-  double (*in_float)(const Block<float>&);
+  double (*in_float)(const Block<float>&);  // may be null
   double (*in_double)(const Block<double>&);
   double cost;  // nanoseconds a sample
   Support support = {};

@@ -146,8 +146,9 @@ class Chunk {
 
 Totals in_memory_order(const Pass& pass, const BlockEvaluator& evaluator) {
   const Job& job = pass.job;
-  const Index block = pass.in_double ? kBlock<double> : kBlock<float>;
-  const double cost = evaluator.cost * 16 / (pass.in_double ? kLanes<double> : kLanes<float>);
+  const bool in_double = pass.in_double || !evaluator.in_float;
+  const Index block = in_double ? kBlock<double> : kBlock<float>;
+  const double cost = evaluator.cost * 16 / (in_double ? kLanes<double> : kLanes<float>);
   Chunking chunking = usual_chunking({0, job.samples}, cost, block);
   Sums sums;
   for (int p = 0; p < job.output_count; ++p) {
@@ -162,7 +163,7 @@ Totals in_memory_order(const Pass& pass, const BlockEvaluator& evaluator) {
   }
   const auto run_chunk = [&](Range samples, Index place, const Schedule& own) {
     Chunk chunk(pass, evaluator, sums, samples, place);
-    return pass.in_double ? chunk.run<double>(own.shelf()) : chunk.run<float>(own.shelf());
+    return in_double ? chunk.run<double>(own.shelf()) : chunk.run<float>(own.shelf());
   };
   return pass.schedule.sum(chunking, run_chunk, [&](Range wave) {
     for (BroadcastSum& sum : sums) sum.finish_wave(wave);

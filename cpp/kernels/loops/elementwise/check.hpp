@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/loops/elementwise/block.hpp"
+#include "kernels/loops/elementwise/rescaling.hpp"
 #include "kernels/loops/signature.hpp"
 
 namespace fusedloss {
@@ -13,10 +14,8 @@ inline Totals check_samples(const Job& job, const BlockEvaluator& evaluator, Ran
   using V = Vec<double>;
   constexpr Index kPiece = 512, kGroup = kLanes<Group<double>>;
   Scratch scratch(shelf);
-  double *const x = scratch.take<double>((job.target_count + 1) * kPiece), *const flags =
-                                                                               x +
-                                                                               job.target_count *
-                                                                                   kPiece;
+  double* const x = scratch.take<double>((job.target_count + 1) * kPiece);
+  double* const flags = x + job.target_count * kPiece;
   Block<double> block(job, shelf, 1);
   for (int c = 0; c < job.target_count; ++c) block.targets[c] = x + c * kPiece;
   block.outputs[job.output_count - 1] = x;
@@ -54,6 +53,7 @@ inline Totals check_samples(const Job& job, const BlockEvaluator& evaluator, Ran
     }
     if (evaluator.flag_outputs) {
       read(job.outputs[job.output_count - 1], 1);
+      if (const Rescaling* all = job.settings->rescalings) raw_to_output(all[job.output_count - 1], x, block.count, x);
       evaluator.flag_outputs(block);
       report_flagged(Argument::kLastOutput);
     }

@@ -205,6 +205,18 @@ template <class Loss, class S>
 using GroupFor =
     std::conditional_t<(Loss::kCost > (isa::kHasFma ? 2.2 : 0.65)), HalfGroup<S>, Group<S>>;
 
+// Null in float for the longer formulas, whose second derivatives would lose too many digits.
+template <template <class> class LossOf, class S>
+constexpr double (*along_vector())(const Block<S>&) {
+  constexpr bool kIsShort = kHasPlainLoop<LossOf<S>>;
+  if constexpr (kIsFloat<S> && !kIsShort) {
+    return nullptr;
+  } else {
+    using G = std::conditional_t<kIsFloat<S>, Group<S>, HalfGroup<S>>;
+    return Elementwise<AlongVector<LossOf>::template Loss, G>::template run<Want::kGrad, Form::kAny>;
+  }
+}
+
 // The kernel of a loss that terms.hpp describes.
 template <template <class> class LossOf>
 KernelEntry elementwise(const char* name) {
@@ -218,9 +230,7 @@ KernelEntry elementwise(const char* name) {
     }
     return evaluator;
   }();
-  using Along = Elementwise<AlongVector<LossOf>::template Loss, HalfGroup<double>>;
-  static constexpr BlockEvaluator kAlongVector =
-      evaluator_of<Loss>(nullptr, Along::template run<Want::kGrad, Form::kAny>);
+  static constexpr BlockEvaluator kAlongVector = evaluator_of<Loss>(along_vector<LossOf, float>(), along_vector<LossOf, double>());
 
   Signature signature = {
       .name = name, .operands = {}, .options = {.numbers = Loss::Options::kNames}};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/loops/elementwise/block.hpp"
+#include "kernels/loops/elementwise/rescaling.hpp"
 #include "kernels/loops/weights.hpp"
 
 namespace fusedloss {
@@ -29,7 +30,7 @@ class Feeder {
 
   // Points the block at the arrays themselves, for whole groups. Fails unless they are all plain.
   bool point(Range samples) {
-    bool plain = pass_.weight_scale == 1;
+    bool plain = pass_.weight_scale == 1 && !rescalings();
     const auto find = [&](const View& view) FL_ALWAYS -> T* {
       if (!view.data) return nullptr;
       T* data = in_place<T>(job_.shape, view, samples.first, samples.count);
@@ -90,12 +91,22 @@ class Feeder {
       const bool overwrites = job_.in_place && job_.grads[p].data;
       block.grads[p] = overwrites ? grad_buffer(p) : plain_or(job_.grads[p], grad_buffer(p));
       block.curvatures[p] = plain_or(job_.curvatures[p], curvature_buffer(p));
+      if constexpr (!kIsFloat<T>) {
+        if (!rescalings()) continue;
+        raw_to_output(rescalings()[p], block.outputs[p], block.count, output_buffer(p));
+        block.outputs[p] = output_buffer(p);
+      }
     }
     return true;
   }
 
   // Writes out the results that went to buffers, except those that are summed.
   void scatter() const {
+    if constexpr (!kIsFloat<T>) {
+      for (int p = 0; rescalings() && block.want == Want::kCurvature && p < job_.output_count; ++p) {
+        rescale_results(rescalings()[p], block.outputs[p], block.count, block.grads[p], block.curvatures[p]);
+      }
+    }
     put(job_.values, block.values, buffer(kValues));
     put_all(job_.grads, block.grads, grad_buffer(0));
     put_all(job_.curvatures, block.curvatures, curvature_buffer(0));
@@ -107,6 +118,7 @@ class Feeder {
   enum { kWeights, kValues, kUpstream, kTarget };
   int first_output() const { return kTarget + job_.target_count; }
 
+  const Rescaling* rescalings() const { return job_.settings->rescalings; }
   T* buffer(int number) const { return buffers_ + number * kPitch; }
   T* output_buffer(int p) const { return buffer(first_output() + p); }
   T* grad_buffer(int p) const { return output_buffer(job_.output_count + p); }

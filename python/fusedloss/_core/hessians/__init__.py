@@ -7,7 +7,7 @@ from fusedloss._core import calls
 from fusedloss._core.arrays import refuse_list
 from fusedloss._core.hessians.layer import of_layer
 from fusedloss._core.hessians.request import Request, checked_vector
-from fusedloss._core.hessians.samples import of_samples
+from fusedloss._core.hessians.samples import needs_no_plan, of_arrays, of_samples
 from fusedloss._core.loss import Loss
 
 
@@ -35,25 +35,40 @@ def hessian_product(
     if not has_hessian(loss):
         reason = "" if loss.spec.exact_gradient else ", because its gradient is not its value's"
         raise NotImplementedError(f"{loss!r} has no hvp{reason}")
-    layout = calls.plan(loss, outputs, target, sample_weight)
-    calls.check_loss(loss, reduction)
-    refuse_list(vector, len(loss.spec.outputs))
-    members = outputs if layout.is_tuple else (outputs,)
-    request = Request(
-        loss=loss,
-        plan=layout,
-        members=members,
-        vector=checked_vector(vector, layout),
-        target=target,
-        sample_weight=sample_weight,
-        reduction=reduction,
-        normalizer=normalizer,
-        upstream=upstream,
-        wrt=range(len(members)) if wrt is None else wrt,
-    )
+    is_tuple = type(outputs) is tuple
+    members, moves = (outputs, vector) if is_tuple else ((outputs,), (vector,))
     try:
+        if needs_no_plan(loss.spec, members, moves):
+            products: Sequence[Any] = of_arrays(
+                loss.spec,
+                members,
+                moves,
+                target,
+                sample_weight=sample_weight,
+                reduction=reduction,
+                normalizer=normalizer,
+                upstream=upstream,
+                wrt=range(len(members)) if wrt is None else wrt,
+            )
+            return products if is_tuple else products[0]
+        layout = calls.plan(loss, outputs, target, sample_weight)
+        calls.check_loss(loss, reduction)
+        refuse_list(vector, len(loss.spec.outputs))
+        members = outputs if layout.is_tuple else (outputs,)
+        request = Request(
+            loss=loss,
+            plan=layout,
+            members=members,
+            vector=checked_vector(vector, layout),
+            target=target,
+            sample_weight=sample_weight,
+            reduction=reduction,
+            normalizer=normalizer,
+            upstream=upstream,
+            wrt=range(len(members)) if wrt is None else wrt,
+        )
         products = of_layer(request, slopes) if loss.spec.layer_outputs else of_samples(request)
-    except ValueError:
+    except (ValueError, TypeError):
         # The loss itself names a bad value by its place among the caller's arrays.
         calls.totals(loss, outputs, target, sample_weight=sample_weight)
         raise

@@ -11,6 +11,7 @@ F'' C d d' + F' (d c' + c d').
 """
 
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from fusedloss._core import calls
 from fusedloss._core.arrays import Array, as_array
 from fusedloss._core.hessians.request import Request
 from fusedloss._core.softmax import log_softmax, logsumexp, softmax
+from fusedloss._fusedloss import Kernel
 
 _BLOCK = 1 << 16  # logits at a time, so that NumPy's steps stay in cache
 
@@ -35,8 +37,54 @@ class _Rows(NamedTuple):
         return _Rows(*(x[rows] for x in self))
 
 
+@lru_cache(maxsize=64)
+def _slope_kernel(temperature: float, axis: int) -> Kernel:
+    options = {"temperature": temperature, "axis": axis}
+    return Kernel("softmax_slope", "hvp", ["logits", "vector"], options)
+
+
+def _softmax_slope(
+    logits: Any,
+    vector: Array,
+    *,
+    temperature: float = 1.0,
+    axis: int = -1,
+    weights: Array | None = None,
+    reduction: str = "sum",
+    normalizer: Any = None,
+    upstream: Any = None,
+) -> Array:
+    """(diag(p) - p p') times the vector, with the factors that a loss's gradient would have."""
+    _, (product, _) = _slope_kernel(temperature, axis).value_and_grad(
+        (logits, vector), None, weights, reduction, normalizer, (0,), None, upstream, 0
+    )
+    return np.asarray(product)
+
+
+def _mass_is_weight(request: Request, options: dict[str, Any]) -> bool:
+    """Whether the Hessian is the first term alone, with an m that is the row's weight in a mean."""
+    assert request.plan.target is not None
+    if request.plan.target.core_axes or any(options[x] for x in ("softcap", "z_loss", "focal_gamma")):
+        return False
+    # A product of two weights could leave the range.
+    is_alone = request.sample_weight is None and not options["label_smoothing"]
+    return options["class_weight"] is None or is_alone
+
+
 def of_classes(request: Request) -> Array:
     layout, options = request.plan, dict[str, Any](request.loss.spec.options)
+    if request.vector[0] is not None and _mass_is_weight(request, options):
+        arguments = request.loss, request.outputs, request.target
+        return _softmax_slope(
+            request.members[0],
+            request.vector[0],
+            temperature=options["temperature"],
+            axis=options.get("axis", -1),
+            weights=calls.sample_weights(*arguments, sample_weight=request.sample_weight),
+            reduction="mean" if request.reduction == "mean" else "sum",
+            normalizer=request.normalizer,
+            upstream=request.upstream,
+        )
     placement = layout.outputs[0]
     assert placement is not None
     (classes,) = placement.core_shape
@@ -142,21 +190,19 @@ def _of_rows(
     if cap:
         bent, slope = np.tanh(x / cap), slope / np.cosh(x / cap) ** 2
         x = np.where(x == -np.inf, x, cap * bent)
-    p, moved = softmax(x, 1), v if np.ndim(slope) == 0 and slope == 1 else v * slope
-    # Measured from the likeliest class, a confident row's terms do not cancel.
-    at_leader = np.take_along_axis(moved, x.argmax(1)[:, None], 1)
-    product = moved - at_leader
-    mean = np.einsum("ij,ij->i", p, product)[:, None]
-    product -= mean
+    moved = v if np.ndim(slope) == 0 and slope == 1 else v * slope
     mass, z, further = each.mass, each.z, None
     if options["focal_gamma"]:
+        # Measured from the likeliest class, a confident row's terms do not cancel.
+        at_leader = np.take_along_axis(moved, x.argmax(1)[:, None], 1)
         mass, further = _focused(x, moved - at_leader, options, each)
     if options["z_loss"]:
         mass = mass + 2 * z * np.nan_to_num(logsumexp(x, 1), neginf=0)
-    product *= mass[:, None].astype(p.dtype)
+    product = _softmax_slope(x, moved, upstream=mass)
     if options["z_loss"]:
-        product += 2 * z[:, None] * (mean + at_leader)
-    product *= p
+        p = softmax(x, 1)
+        p *= (2 * z * np.einsum("ij,ij->i", p, moved))[:, None].astype(p.dtype)
+        product += p
     if further is not None:
         product += further
     if moved is not v:

@@ -1,5 +1,6 @@
 """For a loss with no layer, whose Hessian has a block for each sample."""
 
+from collections.abc import Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -17,14 +18,45 @@ _kernels: WeakKeyDictionary[Spec, Kernel] = WeakKeyDictionary()
 
 def kernel_along_vector(spec: Spec) -> Kernel:
     """It takes a vector's members and then the outputs, in which its gradient is the product."""
-    if spec not in _kernels:
+    kernel = _kernels.get(spec)
+    if kernel is None:
         names = 2 * [output.name for output in spec.outputs]
         if isinstance(program := spec.options.get("program"), Program):
             options = {"program": along_vector(program)}
-            _kernels[spec] = Kernel(spec.kernel, "hvp", names, options, in_double=True)
+            kernel = Kernel(spec.kernel, "hvp", names, options, in_double=True)
         else:
-            _kernels[spec] = Kernel(spec.kernel, "hvp", names, spec.options, along_vector=True)
-    return _kernels[spec]
+            kernel = Kernel(spec.kernel, "hvp", names, spec.options, along_vector=True)
+        _kernels[spec] = kernel
+    return kernel
+
+
+def needs_no_plan(spec: Spec, members: Any, vector: Any) -> bool:
+    """Whether these are an array for each output and its like, which the kernel can check alone."""
+    if spec.layer_outputs or spec.target.kind == "class" or type(vector) is not tuple:
+        return False
+    if not len(members) == len(vector) == len(spec.outputs):
+        return False
+    for x, v in zip(members, vector, strict=True):
+        if not (type(x) is type(v) is np.ndarray and x.shape == v.shape):
+            return False
+    return True
+
+
+def of_arrays(spec: Spec, members: Any, vector: Any, target: Any, *, sample_weight: Any, reduction: str, normalizer: Any, upstream: Any, wrt: Iterable[int], out: Any = None) -> tuple[Any, ...]:
+    """A product, or None, for each output of a loss of independent samples."""
+    count = len(members)
+    _, grads = kernel_along_vector(spec).value_and_grad(
+        (*vector, *members),
+        target,
+        sample_weight,
+        reduction,
+        normalizer,
+        [count + member for member in wrt],
+        out and (*[None] * count, *out),
+        upstream,
+        0,
+    )
+    return tuple(grads[count:])
 
 
 def of_samples(request: Request) -> list[Any]:
@@ -35,18 +67,19 @@ def of_samples(request: Request) -> list[Any]:
     count = len(spec.outputs)
 
     def run(vector: Any, members: Any, *, wrt: Any, out: Any) -> list[Any]:
-        _, grads = kernel_along_vector(spec).value_and_grad(
-            (*(0.0 if x is None else x for x in vector), *members),
+        products = of_arrays(
+            spec,
+            members,
+            [0.0 if x is None else x for x in vector],
             request.target,
-            request.sample_weight,
-            request.reduction,
-            request.normalizer,
-            [count + member for member in wrt],
-            out and (*[None] * count, *out),
-            request.upstream,
-            0,
+            sample_weight=request.sample_weight,
+            reduction=request.reduction,
+            normalizer=request.normalizer,
+            upstream=request.upstream,
+            wrt=wrt,
+            out=out,
         )
-        return list(grads[count:])
+        return list(products)
 
     if not (request.plan.packed and placement):
         return run(request.vector, request.members, wrt=request.wrt, out=None)
