@@ -203,18 +203,21 @@ def hessian_product(name: str, rows: int) -> Contest:
             [(rows, 30), (1, 30)],
             lambda y, X, w: jnp.exp(z := X @ w[0]) - y * z,
         ),
-    }[name]
+    }[name.removesuffix(", fixed X")]
     x, v = (tuple(rng.random(shape, np.float32) - 0.5 for shape in shapes) for _ in range(2))
     y = rng.integers(5, size=rows, dtype=np.int32)
     held = jax.device_put((x, y, v))
+    first = int("fixed X" in name)  # of the members that move
 
     @jax.jit
     def product(x: Any, y: Any, v: Any) -> Any:
-        return jax.jvp(jax.grad(lambda x: nll(y, *x).mean()), (x,), (v,))[1]
+        grad = jax.grad(lambda moving: nll(y, *x[:first], *moving).mean())
+        return jax.jvp(grad, (x[first:],), (v[first:],))[1]
 
+    v, wrt = (*[None] * first, *v[first:]), range(first, len(x))
     return Contest(
         {
-            OURS: lambda: partial(loss.hvp, x, y, v),
+            OURS: lambda: partial(loss.hvp, x, y, v, wrt=wrt),
             "JAX": lambda: lambda: jax.block_until_ready(product(*held)),
         }
     )
@@ -250,5 +253,7 @@ def cases(options: Namespace) -> Iterator[Case]:
         ("heteroscedastic", 10**6),
         ("cross-entropy, 1,000 classes", 4096),
         ("linear Poisson, 30 columns", 200_000),
+        ("linear Poisson, 30 columns, fixed X", 1000),
+        ("linear Poisson, 30 columns, fixed X", 200_000),
     ]:
         yield Case("hvp", f"{name}, {rows:,} rows", partial(hessian_product, name, rows))

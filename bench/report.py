@@ -122,9 +122,10 @@ def markdown(run: Run) -> str:
         f"thread(s). fusedloss {run['version']}, {versions}.\n\n"
     )
     raced = {name: [row for row in rows if best_peer(row)] for name, rows in groups(run).items()}
-    raced["all with a streaming pass"] = [
-        row for row in run["rows"] if STREAM in row["times"] and best_peer(row)
-    ]
+    streamed = [row for row in run["rows"] if STREAM in row["times"] and best_peer(row)]
+    raced["all with a streaming pass"] = streamed
+    for title, ending in [("with the gradient", "with gradient"), ("the value alone", ", value")]:
+        raced[f"of those, {title}"] = [row for row in streamed if row["case"].endswith(ending)]
     overview = []
     for name, rows in raced.items():
         if ratios := [best_peer(row)[1] for row in rows]:

@@ -118,7 +118,8 @@ struct ClassWeights {
 enum class Precision { kByWeight, kHighest, kHigh, kMedium };
 
 // What a booster's trees fit in the place of an output, which is start + scale raw, or the
-// exponential of that. The gradient and the curvature become those in that sum, times these factors.
+// exponential of that. The gradient and the curvature become those in that sum, times these
+// factors.
 struct Rescaling {
   double start, scale;
   double is_logarithm;  // 1 or 0
@@ -132,6 +133,7 @@ struct Settings {
   Program program;
   Precision precision;
   const Rescaling* rescalings;  // null, or one for each output of an element-wise loss, in double
+  int offset_output;            // which of a layer's outputs gets the offset
 };
 
 // ---- One call.
@@ -275,6 +277,7 @@ struct KernelEntry {
   // The gradient times a vector, whose members come before the outputs. So its own gradient, in the
   // outputs, is the Hessian times that vector.
   Run along_vector = nullptr;
+  Run along_vector_after_layer = nullptr;  // the layer gives the vector and the outputs alike
 };
 
 struct OperationEntry {

@@ -1,5 +1,6 @@
 #include "bindings/faults.hpp"
 
+#include <algorithm>
 #include <charconv>
 
 namespace fusedloss {
@@ -95,7 +96,7 @@ void raise_fault(const Arguments& arguments, const Fault& fault) {
                             " has an index out of range");
     }
     const Signature& own = library().kernels[arguments.form->index].signature;
-    const Operand& last = own.operands[arguments.kernel.layer_outputs - 1];
+    const Operand& last = *(std::ranges::find(own.operands, Role::kTarget, &Operand::role) - 1);
     throw py::value_error("the layer's last output must " + rule_text(arguments, last) +
                           ", but for the sample " + listed(index) + " it is " +
                           text_of(py::float_(fault.value)));

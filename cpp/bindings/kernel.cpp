@@ -108,9 +108,7 @@ Kernel::Kernel(const std::string& name, std::string title, std::vector<std::stri
       output_names(std::move(output_names)),
       in_double(in_double),
       layer_outputs(layer_outputs) {
-  find_forms(name, layer_outputs  ? Variant::kAfterLayer
-                   : along_vector ? Variant::kAlongVector
-                                  : Variant::kPlain);
+  find_forms(name, {.after_layer = layer_outputs > 0, .along_vector = along_vector});
   for (const Operand* output : usual_form().outputs) {
     required_outputs += !output->optional;
     shares_outputs |= output->shared;
@@ -119,6 +117,7 @@ Kernel::Kernel(const std::string& name, std::string title, std::vector<std::stri
   if (const Operand* target = usual_form().target) target_count = target->columns;
   take_options(options);
   settings.precision = precision_named(precision);
+  settings.offset_output = along_vector ? layer_outputs / 2 : 0;  // the first after the vector
 }
 
 void Kernel::find_forms(const std::string& name, Variant variant) {
@@ -126,9 +125,9 @@ void Kernel::find_forms(const std::string& name, Variant variant) {
   for (int index = 0; index < library().kernel_count; ++index) {
     const Signature& own = library().kernels[index].signature;
     if (name != own.name || !Form{index, variant, nullptr}.run()) continue;
-    const Signature derived = variant == Variant::kAfterLayer    ? after_layer(own)
-                              : variant == Variant::kAlongVector ? along_vector(own)
-                                                                 : own;
+    const Signature derived = variant.after_layer    ? after_layer(own)
+                              : variant.along_vector ? along_vector(own)
+                                                     : own;
     Form& form = forms.emplace_back(Form{index, variant, std::make_unique<Signature>(derived)});
     const Signature& signature = *form.signature;
     std::vector<std::string> expected;
@@ -179,12 +178,14 @@ void Kernel::take_options(const py::dict& options) {
   if (names.program) take_program(options[names.program]);
 }
 
-void Kernel::rescale(const std::vector<std::array<double, sizeof(Rescaling) / sizeof(double)>>& rows) {
+void Kernel::rescale(
+    const std::vector<std::array<double, sizeof(Rescaling) / sizeof(double)>>& rows) {
   if (rows.size() != output_names.size() || *usual_form().outputs[0]->core) {
     throw py::value_error(title + " cannot be rescaled in this way");
   }
   rescalings_.resize(rows.size());
-  std::ranges::transform(rows, rescalings_.begin(), [](const auto& row) { return std::bit_cast<Rescaling>(row); });
+  std::ranges::transform(rows, rescalings_.begin(),
+                         [](const auto& row) { return std::bit_cast<Rescaling>(row); });
   settings.rescalings = rescalings_.data();
   in_double = true;
 }

@@ -1,8 +1,8 @@
 // A kernel with its options, checked against its signature: what a Python loss object holds.
 #pragma once
 
-#include <cmath>
 #include <array>
+#include <cmath>
 #include <memory>
 #include <optional>
 #include <string>
@@ -19,7 +19,9 @@ inline bool too_extreme_for_float(double x) {
 }
 
 // Which of a KernelEntry's functions a loss runs.
-enum class Variant { kPlain, kAfterLayer, kAlongVector };
+struct Variant {
+  bool after_layer, along_vector;
+};
 
 // One signature of a kernel, with its operands sorted by role.
 struct Form {
@@ -32,8 +34,8 @@ struct Form {
   // For the instruction set that is in use now. Null if the kernel has no such variant.
   Run run() const {
     const KernelEntry& entry = library().kernels[index];
-    if (variant == Variant::kPlain) return entry.run;
-    return variant == Variant::kAfterLayer ? entry.after_layer : entry.along_vector;
+    if (!variant.along_vector) return variant.after_layer ? entry.after_layer : entry.run;
+    return variant.after_layer ? entry.along_vector_after_layer : entry.along_vector;
   }
 };
 

@@ -17,7 +17,8 @@ inline std::vector<std::string> supported_isas() {
   unsigned basic = 0, extended = 0, unused;
   __get_cpuid(1, &unused, &unused, &basic, &unused);
   __get_cpuid_count(7, 0, &unused, &extended, &unused, &unused);
-  if (!has(basic, bit_OSXSAVE | bit_FMA | bit_F16C) || !has(extended, bit_AVX2)) return {"baseline"};
+  if (!has(basic, bit_OSXSAVE | bit_FMA | bit_F16C) || !has(extended, bit_AVX2))
+    return {"baseline"};
 
   // The registers that the operating system saves between threads.
   constexpr unsigned kUpTo256Bits = 0x06, kUpTo512Bits = 0xe6;

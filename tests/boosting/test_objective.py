@@ -223,3 +223,17 @@ def test_losses_that_cannot_be_boosted():
         Objective(fl.GaussianMixtureNLL(), [1.0])
     with pytest.raises(ValueError, match="one number for each row"):
         Objective(fl.MSE(), np.ones((3, 2)))
+
+
+@each([entry for entry in ELEMENTWISE if entry.loss.spec.target.columns == 1])
+@pytest.mark.parametrize(("dtype", "order"), [("f8", "F"), ("f4", "C")])
+def test_the_kernels_scaling_is_numpys(entry, dtype, order, rng):
+    y, weights = entry.draw(rng, 1100)[1], rng.random(1100) * (rng.random(1100) < 0.9)
+    fused = Objective(entry.loss, y)
+    stepwise = copy.copy(fused)
+    stepwise._of_raw = None
+    raw = np.asarray(0.5 * rng.standard_normal((1100, len(fused.start))), dtype, order)
+    data = SimpleNamespace(get_label=lambda: y.astype("f4"), get_weight=lambda: weights)
+    assert_close(fused(raw, data), stepwise(raw, data), 1e-6)
+    assert_close(fused.lightgbm_metric(raw, data)[1], stepwise.lightgbm_metric(raw, data)[1], 1e-12)
+    assert_same(pickle.loads(pickle.dumps(fused))(raw, data), fused(raw, data))

@@ -67,8 +67,15 @@ def test_info_and_the_command():
 
 
 def test_the_instruction_sets_are_those_that_numpy_finds():
-    features = np._core._multiarray_umath.__cpu_features__ if np.__version__ >= "2" else np.core._multiarray_umath.__cpu_features__
-    built = {path.stem.removeprefix("libfusedloss_") for path in Path(_fusedloss.__file__).parent.glob("libfusedloss_*")}
+    features = (
+        np._core._multiarray_umath.__cpu_features__
+        if np.__version__ >= "2"
+        else np.core._multiarray_umath.__cpu_features__
+    )
+    built = {
+        path.stem.removeprefix("libfusedloss_")
+        for path in Path(_fusedloss.__file__).parent.glob("libfusedloss_*")
+    }
     runs = {"avx2": features["AVX2"] and features["FMA3"], "avx512": features["AVX512_SKX"]}
     assert set(fl.info()["available_isas"]) == {isa for isa in built if runs.get(isa, True)}
 

@@ -204,3 +204,13 @@ def test_proportions_are_their_trials(rng):
     grouped = X, wins / trials, trials
     model = LinearModel(fl.BinaryCrossEntropy())
     assert_close(model.fit(*grouped).summary(*grouped), model.fit(*rows).summary(*rows), 1e-7)
+
+
+@pytest.mark.parametrize("loss", [fl.HeteroscedasticNLL(), fl.LaplaceNLL()], ids=repr)
+@pytest.mark.parametrize("distance", [1e9, 1e12])
+def test_a_predicted_spread_beside_a_few_very_far_rows(loss, distance):
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((2000, 3))
+    y = X @ [1, 2, 3] + rng.standard_normal(2000)
+    y[:3] += distance
+    assert np.abs(LinearModel(loss).fit(X, y).coef_[0] - [1, 2, 3]).max() < 0.7

@@ -122,7 +122,8 @@ def usual_extremes(entry, rng, reach):
             if entry.target is not amounts
             else rng.uniform(-reach, reach)
         )
-        y = np.where((entry.target is counts) & (rng.random(n) < 0.15), rng.random(n) ** 3, y)
+        is_fraction = (entry.target is not amounts) & (rng.random(n) < 0.2)
+        y = np.where(is_fraction, rng.random(n) ** 5, y)
     for x, output in zip(outputs, entry.loss.output_names, strict=True):
         if output in ("prediction", "mean", "location", "quantile"):
             x *= np.exp(rng.uniform(-reach, reach) / 2)

@@ -96,6 +96,34 @@ def test_after_a_layer(entry, rng):
     assert_close(loss.hvp(layer, y, vector, **options), expected, 1e-7)
 
 
+@each(ELEMENTWISE)
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-4), (np.float64, 1e-12)])
+def test_a_layer_whose_data_stay(entry, shared, dtype, tolerance, isa, rng):
+    (X, weight, bias, offset), y = layer_for(entry, rng, 300, 5)
+    layer = tuple(x.astype(dtype) for x in (X, weight[:1] if shared else weight, bias, offset))
+    loss, (_, *moves, _) = fl.Linear(entry.loss), like(layer, rng)
+    weights, y = rng.random(300) * (np.arange(300) > 0), y.astype(dtype)
+    layer[0][0] = np.nan
+    found = loss.hvp(layer, y, (None, *moves, None), sample_weight=weights)
+    expected = loss.hvp(layer, y, (np.zeros(X.shape), *moves, None), sample_weight=weights)
+    assert [x.dtype for x in found] == [dtype] * 4
+    assert_close(found, expected, tolerance)
+
+
+@each(WITH)
+def test_only_the_wanted_products(entry, rng):
+    outputs, y = entry.draw(rng, 9)
+    vector, last = like(outputs, rng), len(outputs) - 1
+    found = entry.loss.hvp(outputs, y, vector, wrt=(last,))
+    assert found[:last] == (None,) * last
+    assert_close(found[last], entry.loss.hvp(outputs, y, vector)[last], 1e-14)
+    assert entry.loss.hvp(outputs, y, vector, wrt=()) == (None,) * len(outputs)
+    for bad in (-1, last + 1):
+        with pytest.raises(ValueError, match="wrt must be"):
+            entry.loss.hvp(outputs, y, vector, wrt=(bad,))
+
+
 @each(KINDS)
 def test_after_a_sparse_layer_of_many_rows(entry, rng):
     (X, *layer, _), y = layer_for(entry, rng, 30_000, 12)
@@ -119,3 +147,25 @@ def test_bad_input():
         fl.LaplaceNLL().hvp((np.ones(2), np.ones(2)), np.ones(2), np.ones((2, 2)))
     with pytest.raises(ValueError, match=r"target\[1\]"):
         fl.PoissonNLL().hvp(np.ones(2), [1, -1], np.ones(2))
+
+
+@pytest.mark.parametrize(("variance", "move"), [(1e29, 1e29), (1e-25, 1e-25)])
+def test_a_float32_product_whose_hessian_leaves_the_range(variance, move, isa):
+    outputs = np.zeros(99, "f4"), np.full(99, variance, "f4")
+    vector = np.zeros(99, "f4"), np.full(99, move, "f4")
+    found = fl.HeteroscedasticNLL(spread="variance").hvp(
+        outputs, outputs[0], vector, reduction="sum"
+    )
+    np.testing.assert_allclose(found[1], -0.5 * move / variance**2, rtol=1e-6)
+
+
+@pytest.mark.parametrize("classes", [2, 9, 70, 1000])
+@pytest.mark.parametrize("order", "CF")
+def test_classes_of_every_width(classes, order, dtype, isa, rng):
+    logits, vector = (
+        np.asarray(rng.standard_normal((37, classes)), dtype, order) for _ in range(2)
+    )
+    loss = fl.CrossEntropy(temperature=0.5, class_weight=rng.random(classes))
+    y = np.where(rng.random(37) < 0.2, -100, rng.integers(classes, size=37))
+    expected = by_differences(loss, (logits.astype(float),), y, (vector.astype(float),))
+    assert_close(loss.hvp(logits, y, vector), expected, 1e-5)

@@ -1,10 +1,9 @@
 """The levels below "highest", on layers that are large enough to be screened in integers."""
 
 import pickle
-
-import ml_dtypes
 import sys
 
+import ml_dtypes
 import numpy as np
 import pytest
 

@@ -285,3 +285,46 @@ def test_a_mean_far_from_its_target():
     close(fl.PoissonNLL().grad_and_hess(-582.0, 6e73)[1], np.exp(-582), 1e-14)
     value, (by_mean, _) = fl.GammaNLL().value_and_grad((-110.0, -60.0), 1e264)
     close([value, -by_mean], 1e264 * np.exp(50), 1e-13)
+
+
+@pytest.mark.parametrize("classes", [3, 100])
+@pytest.mark.parametrize("scale", [2e18, 1e30], ids=["the loss", "the logits"])
+def test_a_layer_whose_float32_results_overflow(classes, scale):
+    hidden, weight = (
+        np.full((5, 1), 1e20, f4),
+        np.linspace(-scale, scale, classes, dtype=f4)[:, None],
+    )
+    value, (by_hidden, _) = fl.LinearCrossEntropy().value_and_grad((hidden, weight), [0] * 5)
+    close(value, 2e20 * scale)
+    close(by_hidden, 2 * scale / 5)
+
+
+@pytest.mark.parametrize("wrapper", [fl.CRPS, fl.Censored])
+@pytest.mark.parametrize(
+    ("spread", "least", "output", "log_std", "slope"),
+    [
+        ("std", 1e-3, -1e200, np.log(1e200), -1e-200),
+        ("softplus_std", 0, 1e200, np.log(1e200), 1e-200),
+        ("softplus_std", 0, -500, -500, 1),
+        ("softplus_variance", 0, -1000, -500, 0.5),
+        ("log_variance", 1e-3, 1000, 500, 0.5),
+    ],
+)
+def test_a_wrapped_spread_whose_variance_leaves_the_range(
+    wrapper, spread, least, output, log_std, slope
+):
+    y = np.exp(log_std) * np.array([[0.3, 1.2]] if wrapper is fl.Censored else [0.3])
+    loss = wrapper(fl.HeteroscedasticNLL(spread=spread, min_variance=least))
+    value, grads = loss.value_and_grad(([0.0], [float(output)]), y)
+    plain = wrapper(fl.HeteroscedasticNLL(spread="log_std"))
+    expected, (by_mean, by_log_std) = plain.value_and_grad(([0.0], [float(log_std)]), y)
+    close([value, grads[0][0], grads[1][0]], [expected, by_mean[0], slope * by_log_std[0]], 1e-12)
+
+
+def test_counts_beyond_32_bits_among_small_ones(dtype):
+    counts = np.arange(3000)
+    counts[[5, 2900]] = 2**31, 2**40 + 1
+    outputs = np.log(counts + 1.0).astype(dtype)
+    check(fl.MSE(), outputs, counts * (-1) ** counts, dtype, reduction="none")
+    expected = fl.PoissonNLL()(outputs.astype(float), counts.astype(float), reduction="none")
+    close(fl.PoissonNLL()(outputs, counts, reduction="none"), expected, 1e-5)

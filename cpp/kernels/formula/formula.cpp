@@ -146,9 +146,12 @@ KernelEntry formula_kernel() {
                                              .role = Role::kTarget,
                                              .support = {.rule = "be in the formula's support"}}},
                                .options = {.program = "program"}};
+  // Along a vector, only the program differs.
   return {.signature = signature,
           .run = run_loop<kFormulaLoop>,
-          .after_layer = run_after_layer<kFormulaLoop>};
+          .after_layer = run_after_layer<kFormulaLoop>,
+          .along_vector = run_loop<kFormulaLoop>,
+          .along_vector_after_layer = run_after_layer<kFormulaLoop>};
 }
 
 OperationEntry formula_operation(int code) {

@@ -18,6 +18,17 @@ struct Pass {
   }
 };
 
+// For a loop that cannot do a few samples again: evaluate(pass), and all of it again in double if
+// float may have overflowed. A job in place has lost its input by then.
+template <class Evaluate>
+Totals again_if_not_finite(Pass pass, const Evaluate& evaluate) {
+  const Totals totals = evaluate(pass);
+  if (pass.in_double || pass.job.in_place || faulty(totals) || std::isfinite(totals.value))
+    return totals;
+  pass.in_double = true;
+  return evaluate(pass);
+}
+
 struct Loop {
   Subnormals subnormals;
   // Checks the weights and adds them up. For a job in place it checks all that could be bad.

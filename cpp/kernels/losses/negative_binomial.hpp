@@ -25,6 +25,24 @@ struct NegativeBinomial : ElementwiseLoss {
     return (max(abs(eta), abs(log_size)) > 25) | (y > 1e11) | ((y > 0) & (y < 1e-11));
   }
 
+  // The size's gradient has n (log(N / n) - digamma(N) + digamma(n)). Under this count Stirling's
+  // two slopes would cancel, so it is the integral of trigamma(1 + t) from n to N, by Gauss's five
+  // points.
+  static constexpr double kSlight = 0.0625;
+  [[gnu::noinline]] static V of_slight_count(V y, V n) {
+    constexpr double kPlaces[] = {0.046910077030668004, 0.23076534494715845, 0.5,
+                                  0.76923465505284155, 0.95308992296933200};
+    constexpr double kWeights[] = {0.11846344252809454, 0.23931433524968324, 0.28444444444444444,
+                                   0.23931433524968324, 0.11846344252809454};
+    V mean = 0;  // of n (trigamma(x) - 1 / x)
+    _Pragma("GCC unroll 1") for (int k = 0; k < 5; ++k) {
+      const V x = fma(y, kPlaces[k], 1 + n);
+      mean += kWeights[k] * shape_information(x) * (n / x) / x;
+    }
+    const V total = y + n;
+    return n * log1p(y / n / (1 + total)) - y / total - y * mean;
+  }
+
   static FL_INLINE Terms<T, 2> terms(V y, V eta, const Parameter& size) {
     const Mask<T> seen = y != 0;
     V below = 0, above = 0;
@@ -49,8 +67,11 @@ struct NegativeBinomial : ElementwiseLoss {
     const V rest = count_deviance + fma(0.5, growth, size.remainder.value - s.value) + factorial;
 
     const V share = 1 / total;
-    const V size_grad =
-        size_deviance + keep(seen, size.remainder.slope - fma(n, s.slope, 0.5 * y) * share);
+    V by_gammas = size.remainder.slope - fma(n, s.slope, 0.5 * y) * share;
+    if (const Mask<T> slight = count < kSlight; any(slight)) [[unlikely]] {
+      by_gammas = select(slight, of_slight_count(y, n), by_gammas);
+    }
+    const V size_grad = size_deviance + keep(seen, by_gammas);
     const V of_mean = m * inverse, of_size = n * share;
     const V trigammas = shape_information(n) - shape_information(total) * of_size * of_size;
     // The Fisher information for the size is an infinite sum, so the squared gradient stands in.

@@ -68,12 +68,14 @@ class SoftmaxSlope {
   template <Lanes kWay>
   void emit(Tile<T, kWay>& tile, const Stats<T*>&, bool) const {
     const Plane<T> vector = tile.outputs[1], shares = shares_of(tile), result = tile.grads[0];
-    const auto body = [=](auto cell, auto live, auto mean, auto per_share, auto leader, auto at_leader) FL_ALWAYS {
+    const auto body = [=](auto cell, auto live, auto mean, auto per_share, auto leader,
+                          auto at_leader) FL_ALWAYS {
       const auto share = cell.load(shares);
       const auto apart = select(share == leader, at_leader, cell.load(vector) - mean);
       cell.store(result, keep(live != 0, share * apart * per_share));
     };
-    tile.sweep().each(body, weights_.live, rows_.mean, rows_.per_share, rows_.leader, rows_.at_leader);
+    tile.sweep().each(body, weights_.live, rows_.mean, rows_.per_share, rows_.leader,
+                      rows_.at_leader);
   }
 
  private:

@@ -219,6 +219,7 @@ class Loss(PicklesByPublicName):
         sample_weight: ArrayLike | None = None,
         reduction: Reduction = "mean",
         normalizer: float | None = None,
+        wrt: Sequence[int] | None = None,
     ) -> Any:
         """The exact Hessian of the value, times a vector.
 
@@ -228,6 +229,8 @@ class Loss(PicklesByPublicName):
             As in a call of the loss. With `reduction="none"`, the Hessian is that of the sum.
         vector : array_like or tuple of array_like
             In the structure and shapes of `outputs`. A member that is None counts as zeros.
+        wrt : sequence of int, optional
+            The members of a tuple of outputs whose products are wanted. The others give None.
 
         Returns
         -------
@@ -247,8 +250,12 @@ class Loss(PicklesByPublicName):
         """
         from fusedloss._core.hessians import hessian_product  # which builds on this class
 
+        if wrt is not None and len(self.output_names) > 1 and not isinstance(outputs, tuple):
+            raise ValueError("wrt needs the outputs as a tuple, not as one array")
         options: dict[str, Any] = {"sample_weight": sample_weight, "normalizer": normalizer}
-        return hessian_product(self, outputs, target, vector, reduction=reduction, **options)
+        return hessian_product(
+            self, outputs, target, vector, reduction=reduction, wrt=wrt, **options
+        )
 
     def statistics(
         self, outputs: Outputs, target: Any, names: Iterable[str] | None = None

@@ -122,8 +122,10 @@ class Coordinates(NamedTuple):
         return State(loss, self.transforms, table, data.y, data.weights)
 
     def of_raw(self, loss: Loss) -> Loss | None:
-        """The loss of the raw predictions, if a kernel alone can take every step to a leaf's sums."""
-        is_simple = all(x in (None, _PLAIN_LOG) for x in self.transforms) and not self.is_measured.any()
+        """The loss of the raw predictions, if a kernel alone can do all the scaling."""
+        is_simple = (
+            all(x in (None, _PLAIN_LOG) for x in self.transforms) and not self.is_measured.any()
+        )
         if not is_simple or loss.spec.target.kind in ("class", "interval"):
             return None
         factors = self.scale / self.divisor

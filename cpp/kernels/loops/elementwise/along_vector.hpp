@@ -17,8 +17,9 @@ struct AlongVector {
 
     // function(the loss's own outputs...).
     static FL_INLINE auto of_outputs(const auto& function, const Vec<T> (&all)[2 * P]) {
-      return [&]<int... p>(std::integer_sequence<int, p...>)
-                 FL_ALWAYS { return function(all[P + p]...); }(std::make_integer_sequence<int, P>());
+      return [&]<int... p>(std::integer_sequence<int, p...>) FL_ALWAYS {
+        return function(all[P + p]...);
+      }(std::make_integer_sequence<int, P>());
     }
 
     // A long vector could also bring back a second derivative that float has lost to underflow.

@@ -53,7 +53,8 @@ inline Totals check_samples(const Job& job, const BlockEvaluator& evaluator, Ran
     }
     if (evaluator.flag_outputs) {
       read(job.outputs[job.output_count - 1], 1);
-      if (const Rescaling* all = job.settings->rescalings) raw_to_output(all[job.output_count - 1], x, block.count, x);
+      if (const Rescaling* all = job.settings->rescalings)
+        raw_to_output(all[job.output_count - 1], x, block.count, x);
       evaluator.flag_outputs(block);
       report_flagged(Argument::kLastOutput);
     }

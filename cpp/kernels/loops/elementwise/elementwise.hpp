@@ -213,7 +213,8 @@ constexpr double (*along_vector())(const Block<S>&) {
     return nullptr;
   } else {
     using G = std::conditional_t<kIsFloat<S>, Group<S>, HalfGroup<S>>;
-    return Elementwise<AlongVector<LossOf>::template Loss, G>::template run<Want::kGrad, Form::kAny>;
+    return Elementwise<AlongVector<LossOf>::template Loss, G>::template run<Want::kGrad,
+                                                                            Form::kAny>;
   }
 }
 
@@ -230,7 +231,8 @@ KernelEntry elementwise(const char* name) {
     }
     return evaluator;
   }();
-  static constexpr BlockEvaluator kAlongVector = evaluator_of<Loss>(along_vector<LossOf, float>(), along_vector<LossOf, double>());
+  static constexpr BlockEvaluator kAlongVector =
+      evaluator_of<Loss>(along_vector<LossOf, float>(), along_vector<LossOf, double>());
 
   Signature signature = {
       .name = name, .operands = {}, .options = {.numbers = Loss::Options::kNames}};
@@ -246,7 +248,8 @@ KernelEntry elementwise(const char* name) {
   return {.signature = signature,
           .run = run_loop<kLoopOf<kEvaluator>>,
           .after_layer = run_after_layer<kLoopOf<kEvaluator>>,
-          .along_vector = run_loop<kLoopOf<kAlongVector>>};
+          .along_vector = run_loop<kLoopOf<kAlongVector>>,
+          .along_vector_after_layer = run_after_layer<kLoopOf<kAlongVector>>};
 }
 
 // `elementwise<WithFixed<Free>::Loss>` is the kernel whose last output is an option instead.

@@ -103,8 +103,10 @@ class Feeder {
   // Writes out the results that went to buffers, except those that are summed.
   void scatter() const {
     if constexpr (!kIsFloat<T>) {
-      for (int p = 0; rescalings() && block.want == Want::kCurvature && p < job_.output_count; ++p) {
-        rescale_results(rescalings()[p], block.outputs[p], block.count, block.grads[p], block.curvatures[p]);
+      for (int p = 0; rescalings() && block.want == Want::kCurvature && p < job_.output_count;
+           ++p) {
+        rescale_results(rescalings()[p], block.outputs[p], block.count, block.grads[p],
+                        block.curvatures[p]);
       }
     }
     put(job_.values, block.values, buffer(kValues));

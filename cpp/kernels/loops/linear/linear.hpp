@@ -285,8 +285,10 @@ Totals run_linear(const Pass& pass) {
 // The second pass of a Loop.
 template <template <class> class LossOf>
 Totals evaluate_linear(const Pass& pass) {
-  return pass.in_double ? run_linear<LossOf<double>, double>(pass)
-                        : run_linear<LossOf<float>, float>(pass);
+  return again_if_not_finite(pass, [](const Pass& own) {
+    return own.in_double ? run_linear<LossOf<double>, double>(own)
+                         : run_linear<LossOf<float>, float>(own);
+  });
 }
 
 // With few classes, or sparse rows, a matrix product has nothing to reuse.

@@ -123,7 +123,8 @@ class NarrowLayer {
       const View& view = job_.outputs[kOffset];
       if (!view.data) return;
       const T* const offset = in_place_or_read(job_.shape, view, rows.first, rows.count, offsets);
-      for (Index r = 0; r < rows.count; ++r) outputs.data[r * step] += offset[r];
+      T* const output = &outputs.at(0, job_.settings->offset_output);
+      for (Index r = 0; r < rows.count; ++r) output[r * step] += offset[r];
     });
   }
 
@@ -141,7 +142,7 @@ class NarrowLayer {
   }
 
   void store_offset_grad(Planes<T> grads, Range rows, T* spare) const {
-    for (Index r = 0; r < rows.count; ++r) spare[r] = grads.at(r, 0);
+    for (Index r = 0; r < rows.count; ++r) spare[r] = grads.at(r, job_.settings->offset_output);
     write_samples(job_.shape, job_.grads[kOffset], rows.first, rows.count, spare);
   }
 
@@ -172,10 +173,12 @@ Totals evaluate_after_layer(const Pass& pass, const Loop& loss) {
   if (job.sparse.values) {
     return job.sparse.wide_values ? run_sparse<double>(pass, loss) : run_sparse<float>(pass, loss);
   }
-  if (!pass.in_double) return run_narrow<DenseRows<float, float>>(pass, loss);
-  return job.outputs[kHidden].type <= Type::kFloat32
-             ? run_narrow<DenseRows<float, double>>(pass, loss)
-             : run_narrow<DenseRows<double, double>>(pass, loss);
+  return again_if_not_finite(pass, [&](const Pass& own) {
+    if (!own.in_double) return run_narrow<DenseRows<float, float>>(own, loss);
+    return job.outputs[kHidden].type <= Type::kFloat32
+               ? run_narrow<DenseRows<float, double>>(own, loss)
+               : run_narrow<DenseRows<double, double>>(own, loss);
+  });
 }
 
 // Only the loss can tell whether its outputs are bad, so a job in place is first run for its value.

@@ -76,7 +76,7 @@ constexpr double kExpLink = 0, kIdentityLink = 1, kSoftplusLink = 2;
 
 // Where variance = link(x)^power + least, for a power of 1 or 2.
 template <class T>
-[[gnu::noinline]] Variance<T> variance_of(Vec<T> x, double link, double power, double least) {
+FL_INLINE Variance<T> variance_of(Vec<T> x, double link, double power, double least) {
   Dual<T> v = {x, 1};
   Vec<T> bend = 0;
   if (link == kExpLink) {
@@ -90,6 +90,48 @@ template <class T>
     v = {v.value * v.value, 2 * v.value * v.slope};
   }
   return {v.value + least, v.slope, bend};
+}
+
+// A scale, and the two derivatives of its logarithm in an output.
+template <class T>
+struct LinkedScale {
+  Scale<T> scale;
+  Vec<T> slope, bend;
+
+  static FL_INLINE LinkedScale of_logarithm(Vec<T> x, double power) {
+    return {Scale<T>::from_log(0.5 * power * x), 0.5 * power, 0};
+  }
+  static FL_INLINE LinkedScale of_std(Vec<T> x) {
+    const Scale<T> scale = Scale<T>::from_value(abs(x));
+    return {scale, copysign(scale.inverse, x), -scale.inverse * scale.inverse};
+  }
+  FL_INLINE void take(Mask<T> where, const LinkedScale& other) {
+    scale.log = select(where, other.scale.log, scale.log);
+    scale.value = select(where, other.scale.value, scale.value);
+    scale.inverse = select(where, other.scale.inverse, scale.inverse);
+    slope = select(where, other.slope, slope);
+    bend = select(where, other.bend, bend);
+  }
+};
+
+// For any link and minimum.
+template <class T>
+[[gnu::noinline]] LinkedScale<T> through_variance(Vec<T> x, double link, double power,
+                                                  double least) {
+  const Variance<T> v = variance_of(x, link, power, least);
+  const Scale<T> scale = Scale<T>::from_value(sqrt(v.value));
+  const Vec<T> half_precision = 0.5 * scale.inverse * scale.inverse,
+               slope = v.slope * half_precision;
+  LinkedScale<T> linked = {scale, slope, fma(v.bend, half_precision, -2 * slope * slope)};
+  if constexpr (!kIsFloat<T>) {
+    // Where the variance leaves the range, the minimum is lost and softplus is exp or the identity.
+    const Mask<T> huge = v.value > 1e300, tiny = v.value < (least == 0 ? 1e-300 : 0);
+    if (link == kExpLink && any(huge)) linked.take(huge, LinkedScale<T>::of_logarithm(x, power));
+    if (link != kExpLink && power == 2 && any(huge)) linked.take(huge, LinkedScale<T>::of_std(x));
+    if (link == kSoftplusLink && any(tiny))
+      linked.take(tiny, LinkedScale<T>::of_logarithm(x, power));
+  }
+  return linked;
 }
 
 // The second output is any of a Gaussian's spreads.
@@ -112,22 +154,12 @@ struct AnySpread : LogScaled<T, Score> {
   }
 
   FL_INLINE Terms<T, 2> operator()(auto y, V location, V x) const {
-    Scale<T> scale = {0, 1, 1};
-    V slope = 0.5 * options.power, bend = 0;  // of the log scale
-    if (is_logarithm()) {
-      scale = Scale<T>::from_log(slope * x);
-    } else if (options.link == kIdentityLink && options.power == 2 && options.min_variance == 0) {
-      scale = Scale<T>::from_value(abs(x));
-      slope = select(x < 0, -scale.inverse, scale.inverse);
-      bend = -slope * slope;
-    } else {
-      const Variance<T> v = variance_of(x, options.link, options.power, options.min_variance);
-      scale = Scale<T>::from_value(sqrt(v.value));
-      const V half_precision = 0.5 * scale.inverse * scale.inverse;
-      slope = v.slope * half_precision;
-      bend = fma(v.bend, half_precision, -2 * slope * slope);
-    }
-    return in_output(this->terms(y, location, scale), slope, bend);
+    const auto [link, power, least] = options;
+    const bool is_std = link == kIdentityLink && power == 2 && least == 0;
+    const LinkedScale<T> linked = is_logarithm() ? LinkedScale<T>::of_logarithm(x, power)
+                                  : is_std       ? LinkedScale<T>::of_std(x)
+                                                 : through_variance(x, link, power, least);
+    return in_output(this->terms(y, location, linked.scale), linked.slope, linked.bend);
   }
 };
 

@@ -6,7 +6,7 @@ from typing import Any
 from fusedloss._core import calls
 from fusedloss._core.arrays import refuse_list
 from fusedloss._core.hessians.layer import of_layer
-from fusedloss._core.hessians.request import Request, checked_vector
+from fusedloss._core.hessians.request import Request, checked_members, checked_vector
 from fusedloss._core.hessians.samples import needs_no_plan, of_arrays, of_samples
 from fusedloss._core.loss import Loss
 
@@ -48,7 +48,7 @@ def hessian_product(
                 reduction=reduction,
                 normalizer=normalizer,
                 upstream=upstream,
-                wrt=range(len(members)) if wrt is None else wrt,
+                wrt=checked_members(wrt, len(members)),
             )
             return products if is_tuple else products[0]
         layout = calls.plan(loss, outputs, target, sample_weight)
@@ -65,11 +65,12 @@ def hessian_product(
             reduction=reduction,
             normalizer=normalizer,
             upstream=upstream,
-            wrt=range(len(members)) if wrt is None else wrt,
+            wrt=checked_members(wrt, len(members)),
         )
         products = of_layer(request, slopes) if loss.spec.layer_outputs else of_samples(request)
     except (ValueError, TypeError):
         # The loss itself names a bad value by its place among the caller's arrays.
         calls.totals(loss, outputs, target, sample_weight=sample_weight)
         raise
+    products = [x if member in request.wrt else None for member, x in enumerate(products)]
     return tuple(products) if layout.is_tuple else products[0]

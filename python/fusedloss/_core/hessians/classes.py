@@ -64,7 +64,9 @@ def _softmax_slope(
 def _mass_is_weight(request: Request, options: dict[str, Any]) -> bool:
     """Whether the Hessian is the first term alone, with an m that is the row's weight in a mean."""
     assert request.plan.target is not None
-    if request.plan.target.core_axes or any(options[x] for x in ("softcap", "z_loss", "focal_gamma")):
+    if request.plan.target.core_axes or any(
+        options[x] for x in ("softcap", "z_loss", "focal_gamma")
+    ):
         return False
     # A product of two weights could leave the range.
     is_alone = request.sample_weight is None and not options["label_smoothing"]

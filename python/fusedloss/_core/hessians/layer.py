@@ -1,7 +1,10 @@
-"""For a loss after a linear layer, a block of rows at a time.
+"""For a loss after a linear layer.
 
 The outputs z = X W' + b + o move by dz = dX W' + X dW' + db + do. With g the loss's gradient in z
 and u its Hessian times dz, the product is u W + g dW for X, u'X + g'dX for W, and u for b and o.
+
+While X and o stay, dz and z are the outputs of one layer that is twice as wide, and a kernel takes
+it all in one pass. Otherwise, and for classes, the products are NumPy's.
 """
 
 from dataclasses import replace
@@ -13,7 +16,7 @@ import numpy as np
 from fusedloss._core import calls
 from fusedloss._core.arrays import Array
 from fusedloss._core.hessians.request import Request
-from fusedloss._core.hessians.samples import of_samples
+from fusedloss._core.hessians.samples import kernel_along_vector, of_samples
 from fusedloss._core.layer import Layer
 from fusedloss._core.loss import Declared, Loss
 from fusedloss._core.sparse import is_sparse
@@ -38,13 +41,51 @@ def of_layer(request: Request, slopes: Array | None) -> list[Any]:
     spec, dtype = request.loss.spec, request.plan.value_dtype
     layer = Layer.of(spec, request.members, dtype)
     move = Layer.of(spec, request.vector, dtype)._replace(width=layer.width)
+    if is_sparse(layer.X) and move.X is not None:
+        raise ValueError("vector[0] must be None, since a sparse X has no gradient")
+    data_stay = move.X is None and move.offset is None
+    has_slopes = slopes is None or request.reduction == "none"  # as the kernel's values
+    if data_stay and has_slopes and not spec.target.has_classes:
+        return _in_one_pass(request, layer, move, slopes)
+    return _by_blocks(request, layer, move, slopes)
+
+
+def _in_one_pass(request: Request, layer: Layer, move: Layer, slopes: Array | None) -> list[Any]:
+    width, fed = layer.width, len(layer.weight)
+    weight = np.zeros((width + fed, layer.X.shape[1]), layer.dtype)
+    bias = np.zeros(2 * width, layer.dtype)
+    for first, half in ((0, move), (width, layer)):
+        if half.weight is not None:
+            weight[first : first + fed] = half.weight
+        if half.bias is not None:
+            bias[first : first + width] = half.bias
+    wanted = [m for m in request.wrt if request.plan.outputs[m]]
+    values, grads = kernel_along_vector(request.loss.spec).value_and_grad(
+        (request.members[_X], weight, bias, *request.members[_OFFSET:]),
+        request.target,
+        request.sample_weight,
+        request.reduction,
+        request.normalizer,
+        wanted,
+        None,
+        request.upstream,
+        0,
+    )
+    if slopes is not None:
+        slopes[:] = np.ravel(values)
+    products = list(grads[: len(request.members)])
+    for member in {_WEIGHT, _BIAS}.intersection(wanted):
+        products[member] = request.as_gradient(products[member][width:], member)
+    return products
+
+
+def _by_blocks(request: Request, layer: Layer, move: Layer, slopes: Array | None) -> list[Any]:
+    spec, dtype = request.loss.spec, layer.dtype
     layer, move = (
         x if x.weight is None else x._replace(weight=x.weight.astype(dtype, copy=False))
         for x in (layer, move)
     )
     count, depth = layer.X.shape
-    if is_sparse(layer.X) and move.X is not None:
-        raise ValueError("vector[0] must be None, since a sparse X has no gradient")
     shapes = [layer.X.shape, layer.weight.shape, layer.width, count]
     wanted = [m for m in request.wrt if request.plan.outputs[m] and (m or not is_sparse(layer.X))]
     sums = {m: np.zeros(shapes[m], np.float64 if m in (_WEIGHT, _BIAS) else dtype) for m in wanted}
@@ -86,9 +127,10 @@ def _add_block(
 ) -> None:
     fed = np.s_[:, : len(block.weight)]
     if _X in sums:
-        sums[_X][rows] = u[fed] @ block.weight
-        if moved.weight is not None:
-            sums[_X][rows] += g[fed] @ moved.weight
+        if moved.weight is None:
+            sums[_X][rows] = np.dot(u[fed], block.weight)  # matmul is slow for one output
+        else:
+            sums[_X][rows] = np.hstack([u[fed], g[fed]]) @ np.vstack([block.weight, moved.weight])
     if _WEIGHT in sums:
         sums[_WEIGHT] += u[fed].T @ block.X
         if moved.X is not None:

@@ -1,6 +1,6 @@
 """The checked arguments of a Hessian product."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -62,6 +62,19 @@ class Request(NamedTuple):
         dtype = self.members[member].dtype if is_narrow else np.dtype(placement.grad_dtype)
         # NumPy cannot round to a tensor's bfloat16, so that is left to the framework.
         return product.reshape(placement.shape).astype("f4" if dtype.names else dtype, copy=False)
+
+
+def checked_members(wrt: Any, count: int) -> Sequence[int]:
+    if wrt is None:
+        return range(count)
+    members = list(wrt) if isinstance(wrt, Iterable) else None
+    if members is None or not all(
+        isinstance(x, int | np.integer) and 0 <= x < count for x in members
+    ):
+        raise (TypeError if members is None else ValueError)(
+            f"wrt must be a tuple of positions in the tuple of outputs, but it is {wrt!r}"
+        )
+    return members
 
 
 def checked_vector(vector: Any, layout: Plan) -> tuple[Array | None, ...]:

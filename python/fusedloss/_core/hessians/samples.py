@@ -17,15 +17,24 @@ _kernels: WeakKeyDictionary[Spec, Kernel] = WeakKeyDictionary()
 
 
 def kernel_along_vector(spec: Spec) -> Kernel:
-    """It takes a vector's members and then the outputs, in which its gradient is the product."""
+    """It takes a vector's members and then the outputs, in which its gradient is the product.
+
+    With a layer, those are the layer's outputs, which are twice as many.
+    """
     kernel = _kernels.get(spec)
     if kernel is None:
-        names = 2 * [output.name for output in spec.outputs]
-        if isinstance(program := spec.options.get("program"), Program):
-            options = {"program": along_vector(program)}
-            kernel = Kernel(spec.kernel, "hvp", names, options, in_double=True)
-        else:
-            kernel = Kernel(spec.kernel, "hvp", names, spec.options, along_vector=True)
+        names, options = [output.name for output in spec.outputs], dict(spec.options)
+        if isinstance(program := options.get("program"), Program):
+            options["program"] = along_vector(program)
+        kernel = Kernel(
+            spec.kernel,
+            "hvp",
+            names if spec.layer_outputs else 2 * names,
+            options,
+            in_double=spec.in_double,
+            layer_outputs=2 * spec.layer_outputs,
+            along_vector=True,
+        )
         _kernels[spec] = kernel
     return kernel
 
@@ -42,7 +51,19 @@ def needs_no_plan(spec: Spec, members: Any, vector: Any) -> bool:
     return True
 
 
-def of_arrays(spec: Spec, members: Any, vector: Any, target: Any, *, sample_weight: Any, reduction: str, normalizer: Any, upstream: Any, wrt: Iterable[int], out: Any = None) -> tuple[Any, ...]:
+def of_arrays(
+    spec: Spec,
+    members: Any,
+    vector: Any,
+    target: Any,
+    *,
+    sample_weight: Any,
+    reduction: str,
+    normalizer: Any,
+    upstream: Any,
+    wrt: Iterable[int],
+    out: Any = None,
+) -> tuple[Any, ...]:
     """A product, or None, for each output of a loss of independent samples."""
     count = len(members)
     _, grads = kernel_along_vector(spec).value_and_grad(

@@ -20,6 +20,7 @@ from fusedloss._fitting.linear.likelihood import Likelihood
 from fusedloss._fitting.linear.metrics import Memory, Metric
 from fusedloss._fitting.linear.survey import NotFinite, Survey, mean_gram
 from fusedloss._fitting.state import State
+from fusedloss._fitting.targets import typical_values
 
 _MOST_EXACT = 2000  # coordinates; past this, a Hessian takes too long to factor
 _MOST_STEPS = 3000
@@ -295,11 +296,21 @@ class Descent:
                 return direction
         return None
 
+    @cached_property
+    def _usual_precision(self) -> float:
+        """The first output's curvature at the start, as it would be without a few far targets."""
+        spec = self.likelihood.loss.spec
+        y = typical_values(
+            spec.target, blocks.sample(self.likelihood.data._replace(X=None), 5000).y
+        )
+        spread = np.median(np.abs(y - np.median(y))) if spec.outputs[0].link == "identity" else 0
+        return float(max(self.scales.curvatures[0], spread**-2.0 if spread > 0 else 0))
+
     def _has_collapsed(self, theta: Array) -> bool:
         """A spread of the size of rounding error is no maximum, however flat the loss is there."""
         if len(self.likelihood.loss.spec.outputs) == 1:
             return False
-        likelihood, limit = self.likelihood, 1e18 * self.scales.curvatures[0]
+        likelihood, limit = self.likelihood, 1e18 * self._usual_precision
 
         def count(piece: Data) -> Array:
             state = likelihood.state(theta, counted(piece))
