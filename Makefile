@@ -30,14 +30,16 @@ install: .venvs/test/ready
 	$(WITH) pip install --no-build-isolation --no-deps -Cbuild-dir=build/test \
 		-Ccmake.define.FUSEDLOSS_ISAS=$(ISAS) -Ccmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON .
 
-lint: install
+lint: .venvs/test/ready
 	$(WITH) ruff check .
 	$(WITH) ruff format --check .
 	$(WITH) clang-format --dry-run --Werror $(SOURCES)
 	$(WITH) mypy
 
-test: lint
-	$(WITH) pytest -q -n auto
+# The workers fill the cores, so no library's threads may spin while they wait.
+test:
+	$(MAKE) --no-print-directory -j2 install lint
+	$(WITH) OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 pytest -q -n auto
 
 fuzz: install
 	$(WITH) FUSEDLOSS_EXAMPLES=3500 pytest -q -n auto tests/losses/test_properties.py --hypothesis-show-statistics

@@ -1,8 +1,16 @@
+import gc
+
 import numpy as np
 import pytest
 
 import fusedloss as fl
 from fusedloss import _fusedloss
+
+
+def pytest_collection_finish():
+    """Otherwise every full collection walks through torch, JAX and all the tests."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(params=_fusedloss.available_isas())

@@ -219,7 +219,8 @@ void Arguments::check_layer() const {
         "an offset would move only the first class's logit, so classes take none");
   }
   const std::string count = "the loss has " + std::to_string(kernel.layer_outputs) + " output(s)";
-  if (dimension('R') > kernel.layer_outputs) throw error(kWeight, count + ", and a row is one's");
+  if (dimension('R') > kernel.layer_outputs)
+    throw error(kWeight, count + ", so it may have no more rows");
   if (outputs.has(kBias) && dimension('P') != kernel.layer_outputs) throw error(kBias, count);
   if (outputs.has(kOffset) && !Axes(outputs[kOffset]).matches(samples)) {
     throw error(kOffset, "the offset must have the samples' shape " + samples.text());

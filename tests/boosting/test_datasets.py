@@ -15,16 +15,16 @@ LIGHTGBM = {"verbose": -1, "num_threads": 1, "num_leaves": 4}
 XGBOOST = {"nthread": 1, "max_depth": 2, "eta": 0.1}
 
 
-def with_offset(library, objective, X, y, offset):
+def with_offset(library, objective, X, y, offset, rounds=100, **settings):
     """The outputs without and with the offset, and the metric on the training rows."""
     history, outputs = {}, len(objective.start)
     table = np.column_stack([offset, np.zeros((len(y), outputs - 1))]).squeeze()
     if library == "lightgbm":
         data = lgb.Dataset(X, y, init_score=table)
         model = lgb.train(
-            objective.lightgbm_params | LIGHTGBM,
+            objective.lightgbm_params | LIGHTGBM | settings,
             data,
-            100,
+            rounds,
             valid_sets=[data],
             feval=objective.lightgbm_metric,
             callbacks=[lgb.record_evaluation(history)],
@@ -33,9 +33,9 @@ def with_offset(library, objective, X, y, offset):
         return plain, plain + table, history["training"]["nll"][-1]
     data = xgb.DMatrix(X, y, base_margin=table)
     model = xgb.train(
-        objective.xgboost_params | XGBOOST,
+        objective.xgboost_params | XGBOOST | settings,
         data,
-        100,
+        rounds,
         obj=objective,
         evals=[(data, "training")],
         custom_metric=objective.xgboost_metric,
@@ -71,6 +71,29 @@ def test_an_offset_in_the_targets_units(loss, rng):
     assert reported == pytest.approx(loss(whole, y), rel=1e-9)
     with pytest.raises(ValueError, match=r"base_margin.*subtract it from the target"):
         with_offset("xgboost", Objective(loss, y), X, y, offset)
+
+
+@pytest.mark.parametrize("rate", [0.01, 0.1, 1])
+@pytest.mark.parametrize(
+    ("library", "loss"),
+    [("lightgbm", fl.MSE()), ("lightgbm", fl.PoissonNLL()), ("xgboost", fl.PoissonNLL())],
+    ids=str,
+)
+def test_an_offset_that_is_already_the_model(library, loss, rate, rng):
+    X = rng.random((2000, 2))
+    mean = 1000 + 100 * X[:, 0]
+    y, offset = rng.poisson(mean), mean if loss == fl.MSE() else np.log(mean)
+    objective = Objective(loss, y)
+    _, whole, _ = with_offset(library, objective, X, y, offset, rounds=2, learning_rate=rate)
+    assert loss(whole, y) < 1.01 * loss(offset, y)
+
+
+@each_library
+def test_an_infinite_offset(library, rng):
+    X, offset = rng.random((200, 2)), np.where(np.arange(200) == 7, np.inf, 0)
+    y = rng.poisson(3, 200)
+    with pytest.raises(ValueError, match="row 7"):
+        with_offset(library, Objective(fl.PoissonNLL(), y), X, y, offset)
 
 
 @pytest.mark.parametrize("loss", [fl.MSE(), fl.HeteroscedasticNLL(spread="std")], ids=str)

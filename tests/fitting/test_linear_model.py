@@ -214,3 +214,40 @@ def test_a_predicted_spread_beside_a_few_very_far_rows(loss, distance):
     y = X @ [1, 2, 3] + rng.standard_normal(2000)
     y[:3] += distance
     assert np.abs(LinearModel(loss).fit(X, y).coef_[0] - [1, 2, 3]).max() < 0.7
+
+
+def with_far_rows(loss, rows, far, seed=0):
+    """The first three have a target of 0, which a negative `far` predicts with certainty."""
+    rng = np.random.default_rng(seed)
+    X = rng.standard_normal((rows, 3))
+    rate = np.exp(X @ [1, -0.3, 0.2])
+    y = rng.poisson(rate) if loss == fl.PoissonNLL() else 1 * (rng.random(rows) < rate / (1 + rate))
+    X[:3, 0], y[:3] = far, 0
+    return X, y
+
+
+FAR_LOSSES = [fl.BinaryCrossEntropy(), fl.PoissonNLL(), fl.CrossEntropy()]
+
+
+@pytest.mark.parametrize("loss", FAR_LOSSES, ids=repr)
+@pytest.mark.parametrize("far", [1e6, 1e9, 1e12, 1e20, 3.4e38])
+@pytest.mark.parametrize(
+    ("rows", "layout"), [(500, np.array), (5000, np.array), (500, sparse.csr_array)]
+)
+def test_far_rows_that_are_predicted_with_certainty(loss, far, rows, layout):
+    X, y = with_far_rows(loss, rows, -far)
+    table = LinearModel(loss).fit(layout(X), y).summary(layout(X), y)
+    assert_close(table, LinearModel(loss).fit(X[3:], y[3:]).summary(X[3:], y[3:]), 1e-6)
+    penalised = LinearModel(loss, alpha=0.01).fit(layout(X), y)
+    near = LinearModel(loss, alpha=0.01 * rows / (rows - 3)).fit(X[3:], y[3:])
+    assert_close(penalised.coef_, near.coef_, 1e-6)
+
+
+@pytest.mark.parametrize("loss", FAR_LOSSES, ids=repr)
+@pytest.mark.parametrize("far", [1e9, 1e12, 1e20])
+@pytest.mark.parametrize("rows", [500, 60_000])
+def test_far_rows_that_forbid_a_slope(loss, far, rows):
+    X, y = with_far_rows(loss, rows, far)
+    model, level = LinearModel(loss).fit(X, y), LinearModel(loss).fit(X[3:, 1:], y[3:])
+    assert_close(model.coef_[..., 1:], level.coef_, 1e-4)
+    assert rows * model.score(X, y) == pytest.approx((rows - 3) * level.score(X[3:, 1:], y[3:]))

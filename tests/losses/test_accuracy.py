@@ -124,6 +124,8 @@ def usual_extremes(entry, rng, reach):
         )
         is_fraction = (entry.target is not amounts) & (rng.random(n) < 0.2)
         y = np.where(is_fraction, rng.random(n) ** 5, y)
+        near_one = 1 + rng.choice([-1, 0, 0, 1], n) * rng.random(n) ** 5
+        y = np.where((entry.target is not amounts) & (rng.random(n) < 0.2), near_one, y)
     for x, output in zip(outputs, entry.loss.output_names, strict=True):
         if output in ("prediction", "mean", "location", "quantile"):
             x *= np.exp(rng.uniform(-reach, reach) / 2)

@@ -169,3 +169,20 @@ def test_classes_of_every_width(classes, order, dtype, isa, rng):
     y = np.where(rng.random(37) < 0.2, -100, rng.integers(classes, size=37))
     expected = by_differences(loss, (logits.astype(float),), y, (vector.astype(float),))
     assert_close(loss.hvp(logits, y, vector), expected, 1e-5)
+
+
+def test_a_layer_whose_float32_logits_overflow():
+    X, weight = np.full((4, 2), 1e20, "f4"), np.float32([[1e20, 0], [0, 1e20], [-1e20, 0]])
+    vector = None, np.float32([[1e-20, 0], [0, 0], [0, 0]])
+    _, found = fl.LinearCrossEntropy().hvp((X, weight), [1] * 4, vector, wrt=(1,))
+    assert_close(found, 1e20 * np.outer([0.25, -0.25, 0], [1, 1]), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("y", "outputs"), [(1e-8, (-20, 25)), (1e-6, (-14, 18)), (1, (-20, 2)), (1.25, (-9, -3))]
+)
+def test_a_negative_binomials_size_at_a_small_count(y, outputs, isa):
+    entry = BY_NAME["negative_binomial"]
+    bend = mp.diff(lambda s: entry.textbook(MP, mp.mpf(y), mp.mpf(outputs[0]), s), outputs[1], 2)
+    found = entry.loss.hvp(tuple(map(float, outputs)), y, (None, 1.0))[1]
+    np.testing.assert_allclose(found, float(bend), rtol=1e-13)

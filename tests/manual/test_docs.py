@@ -20,13 +20,16 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+def blocks(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
 @pytest.mark.parametrize("page", [*filter(blocks, PAGES)], ids=lambda page: page.name)
 def test_code_blocks_run(page, tmp_path):
-    assert run_python("\n".join([*blocks(page), "print('ran')"]), cwd=tmp_path).endswith("ran")
+    printed = run_python("\n".join([*blocks(page), "print('ran')"]), cwd=tmp_path)
+    assert printed.endswith("ran")
+    for shown in blocks(page, "text"):
+        assert " ".join(shown.split()) in " ".join(printed.split())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -63,7 +63,8 @@ def folders_allowed_in(parts):
         return {"", *own, *(f"kernels/{name}" for name in KERNEL_LAYERS[:count])}
     if len(parts) == 1:
         return {""}
-    return {"runtime": {"", "runtime"}, "bindings": {"", "runtime", "bindings"}}[parts[0]]
+    runtime = {"", "runtime", "runtime/platform"}
+    return {"runtime": runtime, "bindings": {"", "runtime", "bindings"}}[parts[0]]
 
 
 @each_file((ROOT / "cpp").rglob("*.[ch]pp"))

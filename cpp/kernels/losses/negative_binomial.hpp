@@ -25,22 +25,38 @@ struct NegativeBinomial : ElementwiseLoss {
     return (max(abs(eta), abs(log_size)) > 25) | (y > 1e11) | ((y > 0) & (y < 1e-11));
   }
 
-  // The size's gradient has n (log(N / n) - digamma(N) + digamma(n)). Under this count Stirling's
-  // two slopes would cancel, so it is the integral of trigamma(1 + t) from n to N, by Gauss's five
-  // points.
-  static constexpr double kSlight = 0.0625;
-  [[gnu::noinline]] static V of_slight_count(V y, V n) {
-    constexpr double kPlaces[] = {0.046910077030668004, 0.23076534494715845, 0.5,
-                                  0.76923465505284155, 0.95308992296933200};
-    constexpr double kWeights[] = {0.11846344252809454, 0.23931433524968324, 0.28444444444444444,
-                                   0.23931433524968324, 0.11846344252809454};
-    V mean = 0;  // of n (trigamma(x) - 1 / x)
-    _Pragma("GCC unroll 1") for (int k = 0; k < 5; ++k) {
-      const V x = fma(y, kPlaces[k], 1 + n);
-      mean += kWeights[k] * shape_information(x) * (n / x) / x;
+  // B = y - n (digamma(y + n) - digamma(n)) for y in (0, 2), and its slope in log n. It is
+  // y (y - 1) times the sum of n / (x (x + 1) (x + y)) over x = n, n + 1, ..., whose tail from x on
+  // is the factorial series n (2 - y)_j / ((j + 2) (x)_(j + 2)). No term is negative.
+  static FL_INLINE Dual<T> digamma_gap(V y, V n) {
+    constexpr int kTerms = kIsFloat<T> ? 12 : 26;
+    const V far = n + kTerms;
+    V term = n / far / (far + 1), log_slope = kTerms / far - n / (far + 1), sum = 0, slope = 0;
+    _Pragma("GCC unroll 1") for (int j = 2; j < kTerms + 2; ++j) {
+      const V part = term * (1.0 / j), inverse = 1 / (far + j);
+      sum += part;
+      slope = fma(part, log_slope, slope);
+      term *= (j - y) * inverse;
+      log_slope -= n * inverse;
     }
-    const V total = y + n;
-    return n * log1p(y / n / (1 + total)) - y / total - y * mean;
+    _Pragma("GCC unroll 1") for (int k = kTerms - 1; k >= 0; --k) {
+      const V x = n + k, over_x = 1 / x, over_rest = 1 / ((x + 1) * (x + y));
+      const V part = n * over_x * over_rest;
+      sum += part;
+      slope = fma(part, k * over_x - n * over_rest * (2 * x + 1 + y), slope);
+    }
+    return {y * (y - 1) * sum, y * (y - 1) * slope};
+  }
+
+  // The gradient of the log size and its slope. For a small mean they vanish at a count of 0 and of
+  // 1, where the saddle-point form would cancel. Here they are those of 0, less y m / (n + m), plus
+  // B.
+  [[gnu::noinline, gnu::pure]] static Dual<T> of_small_count(V y, V m, V n) {
+    const V inverse = 1 / (n + m), of_mean = m * inverse, of_size = n * inverse;
+    const V at_zero = n * ModerateLog<T>(of_size, -of_mean).taken_from(-of_mean);
+    const Mask<T> is_fraction = (y > 0) & (y < 2) & (y != 1);
+    const Dual<T> gap = any(is_fraction) ? digamma_gap(y, n) : Dual<T>{0, 0};
+    return {at_zero - y * of_mean + gap.value, at_zero + (y - m) * of_mean * of_size + gap.slope};
   }
 
   static FL_INLINE Terms<T, 2> terms(V y, V eta, const Parameter& size) {
@@ -67,19 +83,21 @@ struct NegativeBinomial : ElementwiseLoss {
     const V rest = count_deviance + fma(0.5, growth, size.remainder.value - s.value) + factorial;
 
     const V share = 1 / total;
-    V by_gammas = size.remainder.slope - fma(n, s.slope, 0.5 * y) * share;
-    if (const Mask<T> slight = count < kSlight; any(slight)) [[unlikely]] {
-      by_gammas = select(slight, of_slight_count(y, n), by_gammas);
-    }
-    const V size_grad = size_deviance + keep(seen, by_gammas);
+    const V by_gammas = size.remainder.slope - fma(n, s.slope, 0.5 * y) * share;
+    V size_grad = size_deviance + keep(seen, by_gammas);
     const V of_mean = m * inverse, of_size = n * share;
     const V trigammas = shape_information(n) - shape_information(total) * of_size * of_size;
+    V size_bend = size_grad + keep(seen, trigammas) - excess * (excess * share);
+    if (const Mask<T> small = (count < 1.5) & seen & ((y != 1) | (m < 0.5)); any(small)) {
+      const Dual<T> own = of_small_count(y, m, n);
+      size_grad = select(small, own.value + times_or_zero(above, n), size_grad);
+      size_bend = select(small, own.slope + times_or_zero(above, n), size_bend);
+    }
     // The Fisher information for the size is an infinite sum, so the squared gradient stands in.
     return {.value = size_deviance + select(seen, rest, -excess),
             .grad = {-excess, size_grad},
             .curvature = {of_mean * n, size_grad * size_grad},
-            .hessian = {ratio * n * of_mean, -excess * of_mean,
-                        size_grad + keep(seen, trigammas) - excess * (excess * share)}};
+            .hessian = {ratio * n * of_mean, -excess * of_mean, size_bend}};
   }
 
   FL_INLINE Terms<T, 2> operator()(V y, V eta, V log_size) const {

@@ -185,10 +185,10 @@ def _reader_for(data_type: type) -> Callable[[Any, str], Array]:
     return next((_READERS[key] for key in keys if key in _READERS), _read_array_like)
 
 
-def refuse_list(outputs: Any, count: int, kind: str = "array") -> None:
+def refuse_list(outputs: Any, count: int, kind: str = "array", name: str = "outputs") -> None:
     """For a loss with `count` outputs, before a front end converts them."""
     if isinstance(outputs, list) and count > 1:
-        raise TypeError(f"outputs must be a tuple of {kind}s or one {kind}; a list could be either")
+        raise TypeError(f"{name} must be a tuple of {kind}s or one {kind}; a list could be either")
 
 
 def lined_up(array: Array, ndim: int) -> Array:

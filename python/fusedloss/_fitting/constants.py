@@ -38,14 +38,18 @@ class Sample(NamedTuple):
     def of(cls, target: Array, sample_weight: ArrayLike | None, kind: Target = REAL) -> "Sample":
         """A target with several columns has those on its last axis."""
         weights = weights_for(target.shape[: -1 if kind.columns > 1 else None], sample_weight)
-        target, weights = target[weights > 0].astype(np.float64), weights[weights > 0]
+        target, weights, places = (
+            target[weights > 0].astype(np.float64),
+            weights[weights > 0],
+            weights > 0,
+        )
         y = typical_values(kind, target)
         if not y.size:
             raise ValueError("there is no sample with a weight above zero to fit")
         if not np.isfinite(y).all():
-            raise ValueError(
-                f"target must be finite to be fitted, but holds {y[~np.isfinite(y)][0]}"
-            )
+            first = np.isfinite(y).argmin()
+            place = np.argwhere(places)[first].tolist()
+            raise ValueError(f"target must be finite to be fitted, but target{place} is {y[first]}")
         weights = weights / weights.max()  # so that their sum stays in range
         # A weight that underflowed to 0 would mask its sample.
         return cls(y, np.maximum(weights / weights.sum(), _TINY), target)

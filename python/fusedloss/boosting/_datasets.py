@@ -56,6 +56,8 @@ class Known(NamedTuple):
         if self.weights is not None:
             rounded, exact = rounded[self.weights > 0], exact[self.weights > 0]
         counted = labels if weights is None else labels[weights > 0]
+        if (np.abs(counted) >= np.float32(1e38)).any():  # as LightGBM stores an infinity
+            raise ValueError("this data set has a label that is infinite, or too large for float32")
         spacing, spread = np.spacing(np.abs(counted).max(initial=0)), exact.std()
         problem = "the booster has rounded this data set's labels to float32, which is coarse for "
         if trains and spacing > 0.5 * spread and (rounded != exact).any():
@@ -80,6 +82,12 @@ class Offset(NamedTuple):
     name: str
     values: Array  # a column for each output
     is_predicted: bool  # the trained booster's `predict` adds it too
+
+    def check(self, weights: Array | None) -> None:
+        """-inf is an exposure of 0. LightGBM has turned inf into 1e300."""
+        is_bad = ~(self.values < np.float64(1e300)).all(1) & (weights is None or weights > 0)
+        if is_bad.any():
+            raise ValueError(f"{self.name} must be finite, but is not in row {is_bad.argmax()}")
 
 
 def is_xgboost(data: Any) -> bool:

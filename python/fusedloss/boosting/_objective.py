@@ -16,15 +16,12 @@ from fusedloss._fitting.constants import weights_for
 from fusedloss._fitting.curvature import class_factor
 from fusedloss._fitting.data import Data, counted, in_working_range
 from fusedloss._fitting.outputs import check_fittable
-from fusedloss._fitting.search import best_shift
 from fusedloss._fitting.state import State, Transform
 from fusedloss._fitting.targets import typical_values
 from fusedloss.boosting._coordinates import Coordinates
 from fusedloss.boosting._datasets import Known, Offset, is_xgboost, offset_of
+from fusedloss.boosting._levels import level_errors, steps_to_ask
 
-# A tree is asked for this multiple of a level's error, which it shrinks by the learning rate. Up to
-# a rate of 1, the error then at least halves.
-_HASTE = 1.5
 _BLOCK = 1 << 16  # outputs at a time, so that the steps around the kernel stay in cache
 
 
@@ -84,10 +81,10 @@ class Objective(PicklesByPublicName):
     ) -> None:
         check_fittable(loss)
         self.loss, y = loss, _checked_target(y_train, "y_train", loss.spec.target.columns)
+        loss.initial_outputs(y, sample_weight)  # checks both, and names a bad row by its place
         self.sample_weight = None
         if sample_weight is not None:
             self.sample_weight = in_working_range(weights_for(y.shape[:1], sample_weight)).copy()
-        loss.initial_outputs(y, sample_weight)  # checks both, and names a bad row by its place
         data = Data(X=None, y=y, weights=self._masked(y, self.sample_weight), offset=None)
         self._coordinates = Coordinates.of(for_table(loss), counted(data))
         self.damps_classes = loss.spec.target.kind == "class"
@@ -369,9 +366,13 @@ class Objective(PicklesByPublicName):
             return grad.reshape(raw.shape), hess.reshape(raw.shape)
         coordinates, size = self._coordinates, max(1, _BLOCK // table.shape[1])
         factor = coordinates.scale / coordinates.divisor
-        levels = np.zeros(len(self.start))
+        levels = steps = np.zeros(len(self.start))
         if offset and self.loss.spec.target.kind != "class":
-            levels = self._levels(self._state(table, y, weights, offset))
+            levels = level_errors(self._state(table, y, weights, offset), self.scale)
+            grown = np.subtract(
+                table, offset.values, where=table != offset.values, out=np.zeros(table.shape)
+            )
+            steps = self.scale * steps_to_ask(levels / self.scale, data, grown=grown)
         for first in range(0, len(y), size):
             rows = slice(first, first + size)
             state = self._state(table, y, weights, offset, rows=rows)
@@ -383,7 +384,7 @@ class Objective(PicklesByPublicName):
             for p, scale in enumerate(coordinates.scale):
                 h = coordinates.curvature(state, p, grad=g[:, p], own=own[:, p])
                 if levels[p]:
-                    g[:, p] -= _HASTE * levels[p] * h
+                    g[:, p] -= steps[p] * h
                 np.multiply(g[:, p], factor[p], out=grad[rows, p], casting="same_kind")
                 np.multiply(h, factor[p] * scale, out=hess[rows, p], casting="same_kind")
         return grad.reshape(raw.shape), hess.reshape(raw.shape)
@@ -391,20 +392,6 @@ class Objective(PicklesByPublicName):
     @cached_property
     def _of_raw(self) -> Loss | None:
         return self._coordinates.of_raw(self.loss)
-
-    def _levels(self, state: State) -> Array:
-        """How far the location and the spread are from their best levels, if that is far.
-
-        The start knows nothing of the offset. Newton steps from above take a log scale down by 1 at
-        most, so each tree is asked for the whole distance, and for the Newton step from there.
-        """
-        levels = np.zeros(len(self.start))
-        for p, scale in enumerate(self.scale[:2]):
-            grad = state.grad(p)
-            if abs(grad.sum()) > 0.5 * np.abs(grad).sum():
-                levels[p] = best_shift(state, p, first=scale, tolerance=1e-6, longest=1e3 * scale)
-                state = state.moved(p, levels[p])
-        return levels
 
     def _mean_loss(self, raw: Array, data: Any) -> float:
         y, weights, offset = self._read(data, trains=False)
@@ -431,10 +418,13 @@ class Objective(PicklesByPublicName):
         for p in np.flatnonzero(offset.values.any(0)).tolist() if offset else ():
             if offset and (self.transforms[p] or (offset.is_predicted and self.scale[p] != 1)):
                 name = self.loss.output_names[min(p, len(self.loss.output_names) - 1)]
+                remedy = "subtract it from the target, or use BoostedModel and its offset"
                 raise ValueError(
                     f"{offset.name} cannot be added to the output {name!r}, which the trees fit in "
-                    "other units; subtract it from the target, or use BoostedModel and its offset"
+                    f"other units; {'predict its logarithm' if self.transforms[p] else remedy}"
                 )
+        if offset:
+            offset.check(weights)
         return y, self._masked(y, weights), offset
 
     def _state(

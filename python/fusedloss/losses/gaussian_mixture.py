@@ -16,41 +16,40 @@ from fusedloss.losses.outputs import read_outputs
 
 
 def _climb(log_heights: Array, means: Array, precisions: Array) -> Any:
-    """The highest peak of each row's mixture, found by climbing from each of its means."""
-    rows, count = means.shape
-    x, height = means.ravel().copy(), np.empty(rows * count)
-    moving = np.arange(rows * count)
+    """The highest peak of each column's mixture, found by climbing from each of its means."""
+    count, samples = means.shape
+    x, moving = means.ravel().copy(), np.arange(count * samples)
+    everyone = np.tile(np.stack([log_heights, means, precisions]), count)  # a column for each climb
+    climbing = everyone
     for _ in range(500):
-        row = moving // count
-        distance, precision = means[row] - x[moving, None], precisions[row]
+        (log_height, mean, precision), here = climbing, x[moving]
+        distance = mean - here
         pull = precision * distance
-        joint = log_heights[row] - pull * distance / 2
-        height[moving] = logsumexp(joint, 1)
-        share = softmax(joint, 1)
-        slope, stiffness = (
-            np.einsum("ij,ij->i", share, pull),
-            np.einsum("ij,ij->i", share, precision),
-        )
-        bend = stiffness + slope**2 - np.einsum("ij,ij,ij->i", share, pull, pull)
+        share = softmax(log_height - pull * distance / 2, 0)
+        slope, stiffness = (np.einsum("ij,ij->j", share, factor) for factor in (pull, precision))
+        bend = stiffness + slope**2 - np.einsum("ij,ij,ij->j", share, pull, pull)
         # slope / stiffness always goes uphill. Newton's step is taken once it is short.
         near = (bend > 0) & (np.abs(slope) * np.sqrt(stiffness) < 0.2 * bend)
         step = slope / np.where(near, bend, stiffness)
-        x[moving] += step
-        moving = moving[np.abs(step) > 1e-9 / np.sqrt(stiffness) + EPSILON * np.abs(x[moving])]
-        if not moving.size:
+        x[moving] = here + step
+        goes_on = np.flatnonzero(np.abs(step) > 1e-9 / np.sqrt(stiffness) + EPSILON * np.abs(here))
+        if not goes_on.size:
             break
-    return x.reshape(rows, count)[np.arange(rows), height.reshape(rows, count).argmax(1)]
+        moving, climbing = moving[goes_on], climbing.take(goes_on, -1)
+    log_height, mean, precision = everyone
+    heights = logsumexp(log_height - precision * (mean - x) * (mean - x) / 2, 0)
+    return x.reshape(count, samples)[heights.reshape(count, samples).argmax(0), np.arange(samples)]
 
 
 def _peaks(logits: Array, means: Array, log_stds: Array) -> Any:
     """The highest peak of each row, found in a unit near its stds, whose squares are in range."""
-    logits, means, log_stds = (array.astype(np.float64) for array in (logits, means, log_stds))
+    logits, means, log_stds = (x.T.astype(np.float64, order="C") for x in (logits, means, log_stds))
     masked = logits == -np.inf
-    likeliest = np.take_along_axis(log_stds, logits.argmax(1)[:, None], 1)
+    likeliest = np.take_along_axis(log_stds, logits.argmax(0)[None], 0)[0]
     unit = np.exp2(np.round(likeliest / np.log(2)))  # a power of two rounds nothing
     means = np.where(masked, 0, means) / unit
     log_stds = np.where(masked, 0, log_stds - np.log(unit))
-    return unit[:, 0] * _climb(logits - log_stds, means, np.exp(-2 * log_stds))
+    return unit * _climb(logits - log_stds, means, np.exp(-2 * log_stds))
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

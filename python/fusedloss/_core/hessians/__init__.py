@@ -53,7 +53,7 @@ def hessian_product(
             return products if is_tuple else products[0]
         layout = calls.plan(loss, outputs, target, sample_weight)
         calls.check_loss(loss, reduction)
-        refuse_list(vector, len(loss.spec.outputs))
+        refuse_list(vector, len(loss.spec.outputs), name="vector")
         members = outputs if layout.is_tuple else (outputs,)
         request = Request(
             loss=loss,

@@ -103,9 +103,10 @@ def _by_blocks(request: Request, layer: Layer, move: Layer, slopes: Array | None
         if not live[rows].all():  # 0 times a masked row's NaN would poison the sums
             rows = first + np.flatnonzero(live[rows])
         block, moved = layer.rows(rows), move.rows(rows)
-        z, dz = block.outputs(), moved._replace(X=block.X).outputs()
-        if moved.X is not None:
-            dz[:, : len(layer.weight)] += moved.X @ layer.weight.T
+        z, dz = _outputs_and_moves(block, moved)
+        if z.dtype == np.float32 and not (np.isfinite(z).all() and np.isfinite(dz).all()):
+            block, moved = (x._replace(dtype="float64").rows(slice(None)) for x in (block, moved))
+            z, dz = _outputs_and_moves(block, moved)
         y, weight, factor = (None if x is None else x[rows] for x in (target, weights, upstream))
         options = {"sample_weight": weight, "reduction": "mean", "normalizer": denominator}
         plan = calls.plan(inner, z, y, weight)
@@ -120,6 +121,14 @@ def _by_blocks(request: Request, layer: Layer, move: Layer, slopes: Array | None
         _add_block(sums, rows, block=block, moved=moved, u=u, g=g)
     members = range(len(request.members))
     return [request.as_gradient(sums[m], m) if m in sums else None for m in members]
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _outputs_and_moves(block: Layer, moved: Layer) -> tuple[Array, Array]:
+    z, dz = block.outputs(), moved._replace(X=block.X).outputs()
+    if moved.X is not None:
+        dz[:, : len(block.weight)] += np.dot(moved.X, block.weight.T)
+    return z, dz
 
 
 def _add_block(

@@ -46,7 +46,7 @@ def needs_no_plan(spec: Spec, members: Any, vector: Any) -> bool:
     if not len(members) == len(vector) == len(spec.outputs):
         return False
     for x, v in zip(members, vector, strict=True):
-        if not (type(x) is type(v) is np.ndarray and x.shape == v.shape):
+        if not (type(x) is type(v) is np.ndarray and x.shape == v.shape and v.dtype.kind == "f"):
             return False
     return True
 

@@ -5,6 +5,7 @@ import numpy as np
 from fusedloss._core.arrays import Array
 from fusedloss._core.loss import Loss
 from fusedloss._fitting.data import Data
+from fusedloss._fitting.linear.far_rows import far_distances, idle_rows, without
 from fusedloss._fitting.linear.likelihood import Likelihood
 from fusedloss._fitting.linear.survey import Survey, survey
 
@@ -29,6 +30,11 @@ class Fit:
     ) -> None:
         found = survey(data, ridge=0, is_sample=False, most_columns=np.inf)
         assert found is not None
+        distances = far_distances(data, found.column_variances)
+        is_idle = idle_rows(loss, data, distances, coef=coef, intercept=intercept)
+        if is_idle.any():
+            found = survey(without(data, is_idle), ridge=0, is_sample=False, most_columns=np.inf)
+            assert found is not None
         columns = found.columns
         self.likelihood = Likelihood(loss, data, columns, alpha=0, is_shared=is_shared)
         # The coordinates with the same outputs, though the coefficients may lie outside the basis.

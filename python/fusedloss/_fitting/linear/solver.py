@@ -11,9 +11,10 @@ from threadpoolctl import ThreadpoolController
 from fusedloss._core.arrays import Array
 from fusedloss._core.loss import Loss
 from fusedloss._core.sparse import is_sparse
-from fusedloss._fitting.data import Data, counted
+from fusedloss._fitting.data import Data, counted, weights_of
 from fusedloss._fitting.linear import blocks
 from fusedloss._fitting.linear.descent import Descent, Outcome, Scales, Trouble
+from fusedloss._fitting.linear.far_rows import far_distances, idle_rows, without
 from fusedloss._fitting.linear.likelihood import Likelihood
 from fusedloss._fitting.linear.survey import NotFinite, survey
 from fusedloss._fitting.outputs import constant_outputs
@@ -25,6 +26,7 @@ _ROWS_A_COLUMN = 150  # in a sample; its Hessian is then within about a sixth of
 _MOST_SAMPLED = 1 << 21  # elements of X
 _MOST_DENSIFIED = 1000  # columns
 _START_ROWS = 20_000
+_USUAL_STEPS = 12  # a far row takes more, since each step moves its output by about 1
 # For the gain that is left, before a last step that takes most of it. A small fit can afford more.
 _TOLERANCE, _SMALL_TOLERANCE, _SAMPLE_TOLERANCE = 1e-12, 1e-15, 1e-4
 
@@ -97,7 +99,40 @@ def solve(loss: Loss, data: Data, *, alpha: float, is_shared: Array) -> Solution
         threads = _blas().limit(limits=1) if width < 200 else scipys_blas().limit(limits=1)
     with threads, np.errstate(all="ignore"):  # a step that overflows gives a point that is refused
         descent, outcome = _descend(loss, data, alpha=alpha, is_shared=is_shared)
-        outcome = _checked(descent, outcome)
+        found = _solution(descent, outcome)
+        if found.trouble is None and found.steps <= _USUAL_STEPS:
+            return found
+        distances = far_distances(data, None if found.trouble else descent.survey.column_variances)
+        return _beside_far_rows(descent.likelihood, distances, found)
+
+
+def _beside_far_rows(whole: Likelihood, distances: Array, first_try: Solution) -> Solution:
+    """Fits without the far rows, and takes back those that would pull, until none do."""
+    found, has_maximum = first_try, False
+    while distances.any():
+        near = without(whole.data, distances > 0)
+        alpha = whole.alpha * whole.whole / weights_of(near).sum()
+        try:
+            fit = _solution(*_descend(whole.loss, near, alpha=alpha, is_shared=whole.is_shared))
+        except ValueError:  # the near rows alone cannot be fitted
+            break
+        has_maximum |= fit.trouble is None
+        is_idle = idle_rows(
+            whole.loss, whole.data, distances, coef=fit.coef, intercept=fit.intercept
+        )
+        if is_idle[distances > 0].all():
+            found = fit
+            break
+        distances = distances * is_idle
+    # More rows cannot separate what fewer did not.
+    is_false_alarm = (
+        has_maximum and found.trouble == "runs off" and len(whole.loss.spec.outputs) == 1
+    )
+    return found._replace(trouble=None) if is_false_alarm else found
+
+
+def _solution(descent: Descent, outcome: Outcome) -> Solution:
+    outcome = _checked(descent, outcome)
     columns, theta = descent.likelihood.columns, outcome.theta
     coef, bias = columns.to_layer(theta)
     intercept = bias if columns.shift is None else bias - coef @ columns.shift
@@ -163,6 +198,8 @@ def _descend(loss: Loss, data: Data, *, alpha: float, is_shared: Array) -> tuple
                     outcome = descent.run(rough.theta, tolerance=tolerance, inherited=rough.metric)
                 except NotFinite:  # the sample's fit overflows on a row that it has not seen
                     continue
+                if outcome.trouble == "stalls":  # or is far from suiting one
+                    break
                 return descent, outcome._replace(steps=rough.steps + outcome.steps)
 
     descent = descent_on(data, survey(data, ridge=ridge, is_sample=False))

@@ -22,6 +22,7 @@ class Survey(NamedTuple):
 
     columns: Columns
     variances: Array  # of the features, with 1 for the first and 0 for one that is constant
+    column_variances: Array  # of X itself
     gram: Array | None  # of the features, over the total weight; None if it was not needed
     to_basis: Array | None = None  # from coefficients to coordinates that give the same outputs
 
@@ -103,7 +104,7 @@ def survey(
     variances = np.where(is_constant, 0, variances)
     if gram is None:
         is_whole = not (is_sample and is_constant.any())
-        return Survey(columns, np.append(1, variances), None) if is_whole else None
+        return Survey(columns, np.append(1, variances), variances, None) if is_whole else None
 
     covariance = _covariance(gram)
     covariance.flat[:: width + 1] += ridge
@@ -114,14 +115,14 @@ def survey(
         and is_well_posed
         and not (is_constant & (columns.centre != 0 if ridge else True)).any()
     ):
-        return Survey(columns, np.append(1, variances), gram)
+        return Survey(columns, np.append(1, variances), variances, gram)
     if is_sample:
         return None
     columns, to_basis = _whitened(
         data, columns, covariance=_covariance(gram), variances=variances, has_ridge=ridge > 0
     )
     gram = mean_gram(data, columns)
-    return Survey(columns, gram.diagonal().copy(), gram, to_basis)
+    return Survey(columns, gram.diagonal().copy(), variances, gram, to_basis)
 
 
 class NotFinite(ValueError):
