@@ -47,6 +47,20 @@ Register<T>* make_registers(const Program& program, int inputs, Scratch& scratch
   return registers;
 }
 
+// Fetches some cache lines of each array, from this sample on.
+template <class T>
+void prefetch(const Block<T>& block, Index first, Index lines) {
+  const auto of_array = [&](const T* data) {
+    for (Index i = 0; data && i < lines; ++i)
+      __builtin_prefetch(data + first + i * (64 / sizeof(T)));
+  };
+  for (int c = 0; c < block.job.target_count; ++c) of_array(block.targets[c]);
+  for (int p = 0; p < block.job.output_count; ++p) {
+    of_array(block.outputs[p]);
+    of_array(block.grads[p]);
+  }
+}
+
 // Runs the first `steps` instructions on the samples from `start` on.
 template <class T>
 void execute(const Block<T>& block, Register<T>* registers, int steps, Index start, Index count) {
@@ -59,7 +73,12 @@ void execute(const Block<T>& block, Register<T>* registers, int steps, Index sta
   for (int p = 0; reads_outputs && p < job.output_count; ++p) {
     point(job.target_count + p, block.outputs[p]);
   }
+  // Each instruction fetches its share of a later run, so that memory and arithmetic overlap.
+  const Index lines = ceil_div(kRun * sizeof(T) / 64, std::max(steps, 1));
+  Index fetched = 0;
   for (const Instruction& instruction : std::span(job.settings->program.instructions, steps)) {
+    if (block.ahead && fetched < kRun) prefetch(block, start + block.ahead + fetched, lines);
+    fetched += lines * (64 / sizeof(T));
     const Step<T> step = std::get<Step<T>>(kOperations[instruction.operation].steps);
     step(registers[instruction.result].data, registers, instruction.arguments, count);
   }

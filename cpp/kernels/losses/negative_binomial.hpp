@@ -88,7 +88,7 @@ struct NegativeBinomial : ElementwiseLoss {
     const V of_mean = m * inverse, of_size = n * share;
     const V trigammas = shape_information(n) - shape_information(total) * of_size * of_size;
     V size_bend = size_grad + keep(seen, trigammas) - excess * (excess * share);
-    if (const Mask<T> small = (count < 1.5) & seen & ((y != 1) | (m < 0.5)); any(small)) {
+    if (const Mask<T> small = seen & (y < select(m < 0.5, V(1.5), V(0.25))); any(small)) {
       const Dual<T> own = of_small_count(y, m, n);
       size_grad = select(small, own.value + times_or_zero(above, n), size_grad);
       size_bend = select(small, own.slope + times_or_zero(above, n), size_bend);

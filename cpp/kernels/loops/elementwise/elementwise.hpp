@@ -85,7 +85,7 @@ class Elementwise<LossOf, T, std::integer_sequence<int, kOutput...>> {
         if (ahead) {
           prefetch(target + i + ahead);
           FL_UNROLL for (int p = 0; p < kArrays; ++p) prefetch(outputs[p] + i + ahead);
-          if (weights) prefetch(weights + i + ahead);
+          if (weights) prefetch(weights + i + 2 * ahead);  // they are checked a span early
           FL_UNROLL for (S* const grad : grads) {
             if (kDifferentiates && (kForm == Form::kPlain || grad)) prefetch(grad + i + ahead);
           }

@@ -73,7 +73,7 @@ class Rows {
     const Index least = kAlong ? 1 : job.outputs[0].column_stride > 64 ? 512 / sizeof(T) : unit;
     // A small job still needs several tiles to share between threads.
     const Index share = std::max<Index>(samples / 8, 4096 / std::max<Index>(job.columns, 1));
-    const Index rows = std::clamp<Index>(std::min(fit, share), least, 512);
+    const Index rows = std::clamp<Index>(std::min(fit, share), least, kMaxTileRows);
     return std::min(rows < unit ? rows : rows / unit * unit, samples);
   }
 

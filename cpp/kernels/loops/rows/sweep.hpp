@@ -23,6 +23,7 @@ struct Ahead {
 
 // Across the rows, a tile has at most this many columns.
 constexpr Index kMaxColumnsAcross = 1024;
+constexpr Index kMaxTileRows = 512;
 
 template <class T>
 constexpr auto kColumnNumbers = [] {
@@ -149,20 +150,25 @@ struct Sweep {
 
   Index rows, columns;
   const T* live = nullptr;  // fold() may skip a row where this is 0
+  Index band = columns;  // across the rows, so many columns go through all rows before the next do
 
   // Calls body(cell, per_row[cell's row]...) for every cell.
   template <class Body, class... Row>
   [[gnu::noinline]] void each(const Body body, const Row*... per_row) const {
     const Index height = rows, width = columns;
-    for (Index r = 0; r < height; r += kAlong ? 1 : kLanes<Big>) {
-      [&](auto... own) FL_ALWAYS {
-        Index c = 0;
-        for (; c + kStep <= width; c += kStep) body(Cell<Big, kWay>{r, c}, own...);
-        if constexpr (kAlong) {
-          for (; c + W <= width; c += W) body(Cell<T, kWay>{r, c}, part_of(own, 0)...);
-          if (c < width) body(Cell<T, kWay, true>{r, c, int(width - c)}, part_of(own, 0)...);
-        }
-      }(of_row(per_row, r)...);
+    const Index step = kAlong ? width : band;
+    for (Index first = 0; first < width; first += step) {
+      const Index end = std::min(width, first + step);
+      for (Index r = 0; r < height; r += kAlong ? 1 : kLanes<Big>) {
+        [&](auto... own) FL_ALWAYS {
+          Index c = first;
+          for (; c + kStep <= end; c += kStep) body(Cell<Big, kWay>{r, c}, own...);
+          if constexpr (kAlong) {
+            for (; c + W <= end; c += W) body(Cell<T, kWay>{r, c}, part_of(own, 0)...);
+            if (c < end) body(Cell<T, kWay, true>{r, c, int(end - c)}, part_of(own, 0)...);
+          }
+        }(of_row(per_row, r)...);
+      }
     }
   }
 
@@ -171,9 +177,9 @@ struct Sweep {
   [[gnu::noinline]] void fold(const std::array<T*, N> results, const Body body,
                               const Row*... per_row) const {
     const Index height = rows, width = columns;
-    const T* const wanted = live;
-    for (Index r = 0; r < height; r += kAlong ? W : kLanes<Big>) {
-      if constexpr (kAlong) {
+    if constexpr (kAlong) {
+      const T* const wanted = live;
+      for (Index r = 0; r < height; r += W) {
         V lanes[N][W];
         const int count = std::min<Index>(W, height - r);
         for (int i = 0; i < count; ++i) {
@@ -184,10 +190,22 @@ struct Sweep {
         }
         FL_UNROLL for (std::size_t n = 0; n < N; ++n) join_lanes<Op>(lanes[n], count)
             .store(results[n] + r);
-      } else {
-        const auto terms = fold_cells<Op, Big, N>(body, r, 0, width, of_row(per_row, r)...);
-        for_each_constant<N>([&](auto n) FL_ALWAYS { terms[n].store(results[n] + r); });
       }
+    } else {
+      alignas(64) double earlier[N][kMaxTileRows];  // of the bands so far
+      const Index step = band;
+      Index first = 0;
+      do {
+        const Index cells = std::min(step, width - first);
+        for (Index r = 0; r < height; r += kLanes<Big>) {
+          auto terms = fold_cells<Op, Big, N>(body, r, first, cells, of_row(per_row, r)...);
+          for_each_constant<N>([&](auto n) FL_ALWAYS {
+            if (step < width)
+              terms[n] = join_band<Op>(terms[n], first == 0, results[n] + r, earlier[n] + r);
+            terms[n].store(results[n] + r);
+          });
+        }
+      } while ((first += step) < width);
     }
   }
 
@@ -210,6 +228,20 @@ struct Sweep {
     std::array<Vec<U>, N> terms;
     for_each_constant<N>([&](auto n) FL_ALWAYS { terms[n] = Op::template kIdentity<T>; });
     return terms;
+  }
+
+  // A band's terms with those before it, which are kept in double if they are sums.
+  template <class Op>
+  static FL_INLINE Vec<Big> join_band(Vec<Big> terms, bool is_first, const T* before,
+                                      double* sums) {
+    if constexpr (!std::is_same_v<Op, Sum>) {
+      return is_first ? terms : Op::join(Vec<Big>::load(before), terms);
+    } else {
+      Wide<Big> total = widen(terms);
+      if (!is_first) total += Wide<Big>::load(sums);
+      total.store(sums);
+      return narrow<Big>(total);
+    }
   }
 
   // Joins terms into `sums`. Along a row, the registers of a term are joined first.

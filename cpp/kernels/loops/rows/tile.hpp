@@ -62,11 +62,22 @@ class Tile {
   T* row_work() { return row_work_ ? row_work_ : row_work_ = scratch_.take<T>(rows_); }
 
   Sweep<T, kWay> sweep(const T* live = nullptr) const {
-    return {window.rows, window.columns, live};
+    return {window.rows, window.columns, live, goes_in_bands() ? kBand : window.columns};
   }
 
  private:
   enum { kOutputs = 0, kGrads = 3, kCurvatures = 6, kTarget = 9, kWork = 10, kPlanes = 14 };
+
+  // Many columns that lie a multiple of 1,024 bytes apart evict each other from the cache, unless
+  // they are taken a few at a time.
+  static constexpr Index kBand = 8;
+  bool is_crowded(Index pitch) const {
+    return !kAlong && pitch % 1024 == 0 && window.columns > kBand &&
+           pitch * window.columns > 1 << 17;
+  }
+  bool goes_in_bands() const {
+    return is_crowded(job_.outputs[0].column_stride) && window.rows <= kMaxTileRows;
+  }
 
   bool has_target_rows() const { return job_.target.data && job_.target.has_rows; }
 
@@ -85,10 +96,8 @@ class Tile {
     const Index row_step = step_of(job_.shape, view);
     const Index step = kAlong ? view.column_stride : row_step,
                 pitch = kAlong ? row_step : view.column_stride;
-    // Many columns that lie a multiple of 1,024 bytes apart would evict each other from the cache.
-    const bool fits =
-        kAlong || (window.rows % (kCellRegisters * W) == 0 &&
-                   (pitch % 1024 != 0 || window.columns <= 8 || pitch * window.columns <= 1 << 17));
+    const bool fits = kAlong || (window.rows % (kCellRegisters * W) == 0 &&
+                                 (!is_crowded(pitch) || goes_in_bands()));
     if (step != sizeof(T) || !fits || !evenly_spaced(job_.shape, view, window.first, window.rows))
       return {};
     if (!is_native<T>(view, corner(view), pitch)) return {};
