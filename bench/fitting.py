@@ -75,6 +75,8 @@ def methods(name: str, n: int) -> Contest:
     x = problem.outputs if len(problem.outputs) > 1 else problem.outputs[0]
     calls = {
         "grad_and_hess": partial(loss.grad_and_hess, x, y),
+        "hvp": partial(loss.hvp, x, y, x),
+        "statistics": partial(loss.statistics, x, y),
         "mode": partial(loss.mode, x),
         "parameters": partial(loss.parameters, x),
         "distribution": partial(loss.distribution, x),
@@ -110,7 +112,8 @@ def cases(options: Namespace) -> Iterator[Case]:
     )
     names = (
         "mse heteroscedastic binary poisson gamma negative_binomial laplace student_t "
-        "mixture cross_entropy"
+        "tweedie beta_shares weibull zero_inflated_poisson censored_weibull crps_heteroscedastic "
+        "mixture cross_entropy kl"
     )
     for name in names.split():
         for n in (73, 130_001):

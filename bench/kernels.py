@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -218,6 +219,24 @@ def cases(options: Namespace) -> Iterator[Case]:
             yield Case(
                 "softmax", f"{name}, {_text(shape)}", partial(softmax_contest, dtype, name, shape)
             )
+    yield from count_cases(options)
+
+
+def count_cases(options: Namespace) -> Iterator[Case]:
+    """Counts as the integers that users hold, beside the same call on floats."""
+
+    def with_integers(name: str, n: int, kind: str) -> Contest:
+        floats = samples(options.dtype, name, n)
+        whole = Problem(floats.loss, floats.outputs, floats.target.astype(kind))
+        return Contest(
+            {OURS: partial(ours, whole, True)}, {"as floats": partial(ours, floats, True)}
+        )
+
+    for name, power, kind in product(
+        ["poisson", "negative_binomial"], [16, 22], ["int32", "int64"]
+    ):
+        label = f"{name}, {kind}, 2^{power}"
+        yield Case("integer counts", label, partial(with_integers, name, 2**power, kind))
 
 
 def random_shape(rng: np.random.Generator, most: float = 2e7) -> tuple[int, int]:

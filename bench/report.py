@@ -1,4 +1,7 @@
-"""Turns runs into tables and a plot. `python -m bench.report RUN.json ...` rewrites the docs'."""
+"""Turns runs into tables and a plot.
+
+`python -m bench.report RUN.json ...` rewrites the sections of the docs that have those commands.
+"""
 
 import contextlib
 import json
@@ -194,11 +197,15 @@ def publish(run: Run, path: Path) -> None:
     print(f"Wrote {path} and, beside it, the tables and the plot.")
 
 
+def rewrite_docs(runs: list[Run]) -> None:
+    page = Path("docs/results.md")
+    head, *sections = re.split(r"\n(?=## )", page.read_text())
+    by_title = {text.splitlines()[0]: text for text in [*sections, *map(markdown, runs)]}
+    page.write_text("\n".join([head, *by_title.values()]))
+    for run in runs:
+        if run["command"] == "python -m bench":
+            plot(run, Path("docs/speedup.png"))
+
+
 if __name__ == "__main__":
-    runs = [json.loads(Path(name).read_text()) for name in sys.argv[1:]]
-    head = (
-        "# Benchmark results\n\nWritten by `make bench`. [Performance](performance.md) "
-        "has the method and explains the misses.\n\n"
-    )
-    Path("docs/results.md").write_text(head + "\n".join(map(markdown, runs)))
-    plot(runs[0], Path("docs/speedup.png"))
+    rewrite_docs([json.loads(Path(name).read_text()) for name in sys.argv[1:]])

@@ -92,6 +92,33 @@ class ExtraZeros(_Frozen):
         return np.where(rng.uniform(size=shape) < self._zero, 0, self.counts.rvs(shape, rng))
 
 
+@np.errstate(all="ignore")  # a Newton step that is not finite is not taken
+def _lower_quantile(q: Array, *, weights: Array, means: Array, stds: Array) -> Array:
+    """Of a mixture in each column, by Newton's steps on log cdf while they shrink, or bisection."""
+    own, counts = means + stds * special.ndtri(q), weights != 0
+    low, high = own.min(0, where=counts, initial=np.inf), own.max(0, where=counts, initial=-np.inf)
+    found, seeking = high.copy(), np.flatnonzero(low < high)
+    mixtures = np.stack([weights, means, stds]).take(seeking, -1)
+    searches = np.stack([q, low, high, low / 2 + high / 2, high - low]).take(seeking, -1)
+    while seeking.size:
+        (weights, means, stds), (q, low, high, x, last_step) = mixtures, searches
+        z, narrowest = (x - means) / stds, stds.min(0)
+        cdf = (weights * special.ndtr(z)).sum(0)
+        pdf = (weights / stds * np.exp(-z * z / 2)).sum(0) / np.sqrt(2 * np.pi)
+        low, high = np.where(cdf < q, x, low), np.where(cdf < q, high, x)
+        step, middle = np.log(q / cdf) * cdf / pdf, low / 2 + high / 2
+        is_newton = (low <= x + step) & (x + step <= high) & (np.abs(step) < last_step / 2)
+        is_close = is_newton & (np.abs(step) <= 1e-10 * narrowest)
+        # The last test keeps a quantile at 0 from being chased into underflow.
+        is_open = (low < middle) & (middle < high) & (high - low > 1e-17 * narrowest)
+        found[seeking] = np.where(is_close, x + step, high)
+        after = np.where(is_newton, x + step, middle)
+        goes_on = np.flatnonzero(is_open & ~is_close)
+        searches = np.stack([q, low, high, after, np.abs(after - x)]).take(goes_on, -1)
+        seeking, mixtures = seeking[goes_on], mixtures.take(goes_on, -1)
+    return found
+
+
 class GaussianMixture(_Frozen):
     """Each array has the components on its last axis."""
 
@@ -127,23 +154,14 @@ class GaussianMixture(_Frozen):
         return self._quantile(np.asarray(q, float), -1)
 
     def _quantile(self, q: Array, side: int) -> Any:
-        """Of `side` times the variable. It bisects on the smaller tail."""
+        """Of `side` times the variable. It is sought in the smaller tail."""
         sign, tail = np.where(q > 0.5, -side, side), np.minimum(q, 1 - q)
-        own = sign[..., None] * self.means + self.stds * special.ndtri(tail)[..., None]
-        counts = np.broadcast_to(self.weights != 0, own.shape)
-        low = own.min(-1, where=counts, initial=np.inf)
-        high = own.max(-1, where=counts, initial=-np.inf)
-        least = 1e-17 * self.stds.min(-1)  # so that a quantile at 0 is not chased into underflow
-        while True:
-            middle = low / 2 + high / 2
-            with np.errstate(invalid="ignore"):
-                is_open = (low < middle) & (middle < high) & (high - low > least)
-            if not is_open.any():
-                return (sign * high)[()]
-            z = sign[..., None] * self._standardised(sign * middle)
-            is_short = (self.weights * special.ndtr(z)).sum(-1) < tail
-            low = np.where(is_open & is_short, middle, low)
-            high = np.where(is_open & ~is_short, middle, high)
+        *parts, tails = np.broadcast_arrays(
+            self.weights, sign[..., None] * self.means, self.stds, tail[..., None]
+        )
+        weights, means, stds = (x.reshape(-1, x.shape[-1]).T for x in parts)
+        found = _lower_quantile(tails[..., 0].ravel(), weights=weights, means=means, stds=stds)
+        return (sign * found.reshape(tails.shape[:-1]))[()]
 
     def mean(self) -> Any:
         return (self.weights * self.means).sum(-1)
