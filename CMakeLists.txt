@@ -60,11 +60,9 @@ function(add_kernels isa)
   # Without contraction, the value has the same bits whether or not the gradient is wanted.
   target_compile_options(${target} PRIVATE ${ARGN} -ffp-contract=off -fno-math-errno
                          -fno-trapping-math -Wno-ignored-attributes)
-  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-    # By default GCC spends long on searches that leave the code as it is. At 80, the code is worse.
-    target_compile_options(${target} PRIVATE --param=sccvn-max-alias-queries-per-access=200)
-    target_precompile_headers(${target} PRIVATE cpp/kernels/simd/eigen.hpp)
-  endif()
+  # By default GCC spends long on searches that leave the code as it is. At 80, the code is worse.
+  target_compile_options(${target} PRIVATE
+                         $<$<CXX_COMPILER_ID:GNU>:--param=sccvn-max-alias-queries-per-access=200>)
   if(CMAKE_SYSTEM_NAME STREQUAL "Linux")  # elsewhere, a library's symbols never stand in for another's
     target_link_options(${target} PRIVATE
                         LINKER:--version-script=${PROJECT_SOURCE_DIR}/cpp/kernels/exports.map)
