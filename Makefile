@@ -7,6 +7,9 @@ SOURCES = $(shell find cpp tests bench -name '*.[ch]pp')
 KERNEL_CASES := ^(cross-entropy|options|regression|likelihoods|formula|softmax)
 BENCH := $(WITH) python -m bench
 
+# Ninja would take make's two jobs for its limit.
+unexport MAKEFLAGS
+
 .PHONY: demo demo-wheel test install lint sanitize fuzz portable wheels windows bench
 
 .venvs/%/ready: pyproject.toml

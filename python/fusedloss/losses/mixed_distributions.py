@@ -116,7 +116,7 @@ def _lower_quantile(q: Array, *, weights: Array, means: Array, stds: Array) -> A
         goes_on = np.flatnonzero(is_open & ~is_close)
         searches = np.stack([q, low, high, after, np.abs(after - x)]).take(goes_on, -1)
         seeking, mixtures = seeking[goes_on], mixtures.take(goes_on, -1)
-    return found
+    return np.asarray(found)
 
 
 class GaussianMixture(_Frozen):

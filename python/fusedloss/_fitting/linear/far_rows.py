@@ -61,7 +61,7 @@ def idle_rows(loss: Loss, data: Data, distances: Array, *, coef: Array, intercep
         X = rows.X.compute() if blocks.is_lazy(rows.X) else rows.X
         table = X @ coef.T + intercept
         table[:, 0] += 0 if rows.offset is None else rows.offset
-        return np.abs(loss.value_and_grad(table, rows.y, reduction="sum")[1])
+        return np.asarray(np.abs(loss.value_and_grad(table, rows.y, reduction="sum")[1]))
 
     if not is_far.any():
         return is_idle
