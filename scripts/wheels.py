@@ -73,6 +73,15 @@ def install(prefix: Path, conda_platform: str, *packages: str) -> None:
         run(*create, *place, *packages, CONDA_OVERRIDE_OSX="11.0")
 
 
+def install_gcc() -> None:
+    packages = ["gxx_impl_{}=14", "sysroot_{}=2.28"]
+    targets = [each.conda for each in PLATFORMS.values() if each.system == "Linux"]
+    install(GCC, "linux-64", *(x.format(target) for x in packages for target in targets))
+    # As it comes, it makes every library search its own folder at run time.
+    for specs in GCC.glob("lib/gcc/*/*/specs"):
+        specs.write_text(specs.read_text().replace(f"%{{!static:-rpath {GCC}/lib}}", ""))
+
+
 def build(name: str, python: str) -> None:
     platform, version = PLATFORMS[name], python.replace(".", "")
     prefix = WORK / f"python-{name}-{python}"
@@ -85,9 +94,7 @@ def build(name: str, python: str) -> None:
         "FUSEDLOSS_MODULE_SUFFIX": platform.module_suffix.format(version),
     }
     if platform.system == "Linux":
-        packages = ["gxx_impl_{}=14", "sysroot_{}=2.28"]
-        targets = [each.conda for each in PLATFORMS.values() if each.system == "Linux"]
-        install(GCC, "linux-64", *(x.format(target) for x in packages for target in targets))
+        install_gcc()
         # The systems that have this glibc have an older C++ library.
         defines["CMAKE_MODULE_LINKER_FLAGS"] = "-s -static-libstdc++ -Wl,--exclude-libs,ALL"
     # The kernels do not depend on Python's version, so one folder builds them once for all.
