@@ -49,6 +49,13 @@ if(NOT FUSEDLOSS_EIGEN_DIR)
     OUTPUT_VARIABLE FUSEDLOSS_EIGEN_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 endif()
 
+# The sweeps over rows are vectorised by hand. At -O3, GCC only bloats the code around them.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT FUSEDLOSS_SANITIZE)
+  set_source_files_properties(
+    cpp/kernels/losses/row_kernels.cpp cpp/kernels/losses/scoring_kernels.cpp
+    PROPERTIES COMPILE_OPTIONS -O2)
+endif()
+
 # One library for each instruction set. Each exports a single symbol, so that no inline function
 # built with wide flags can stand in for its baseline twin.
 function(add_kernels isa)

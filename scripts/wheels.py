@@ -17,7 +17,6 @@ ROOT = Path(__file__).resolve().parent.parent
 WORK = ROOT / "build" / "wheels"
 PYTHONS = ["3.10", "3.11", "3.12", "3.13", "3.14"]
 ZIG = Path(ziglang.__file__).with_name("zig")
-GCC = WORK / "gcc"
 
 
 class Platform(NamedTuple):
@@ -27,22 +26,25 @@ class Platform(NamedTuple):
     processor: str
     compiler: str
     module_suffix: str  # with {} for Python's version
+    gcc: int = 0  # its version, if it is the compiler
 
 
-def _linux(processor: str, conda: str) -> Platform:
+def _linux(processor: str, conda: str, *, gcc: int) -> Platform:
     return Platform(
         tag=f"manylinux_2_28_{processor}",
         conda=conda,
         system="Linux",
         processor=processor,
-        compiler=f"{GCC}/bin/{processor}-conda-linux-gnu-g++",
+        compiler=f"{WORK}/gcc-{conda}/bin/{processor}-conda-linux-gnu-g++",
         module_suffix=f".cpython-{{}}-{processor}-linux-gnu.so",
+        gcc=gcc,
     )
 
 
 PLATFORMS = {
-    "linux": _linux("x86_64", "linux-64"),
-    "linux-arm": _linux("aarch64", "linux-aarch64"),
+    # The kernels of GCC 14 are no faster, and half as large again.
+    "linux": _linux("x86_64", "linux-64", gcc=12),
+    "linux-arm": _linux("aarch64", "linux-aarch64", gcc=14),
     "windows": Platform(
         tag="win_amd64",
         conda="win-64",
@@ -73,13 +75,12 @@ def install(prefix: Path, conda_platform: str, *packages: str) -> None:
         run(*create, *place, *packages, CONDA_OVERRIDE_OSX="11.0")
 
 
-def install_gcc() -> None:
-    packages = ["gxx_impl_{}=14", "sysroot_{}=2.28"]
-    targets = [each.conda for each in PLATFORMS.values() if each.system == "Linux"]
-    install(GCC, "linux-64", *(x.format(target) for x in packages for target in targets))
+def install_gcc(platform: Platform) -> None:
+    prefix, target = WORK / f"gcc-{platform.conda}", platform.conda
+    install(prefix, "linux-64", f"gxx_impl_{target}={platform.gcc}", f"sysroot_{target}=2.28")
     # As it comes, it makes every library search its own folder at run time.
-    for specs in GCC.glob("lib/gcc/*/*/specs"):
-        specs.write_text(specs.read_text().replace(f"%{{!static:-rpath {GCC}/lib}}", ""))
+    for specs in prefix.glob("lib/gcc/*/*/specs"):
+        specs.write_text(specs.read_text().replace(f"%{{!static:-rpath {prefix}/lib}}", ""))
 
 
 def build(name: str, python: str) -> None:
@@ -93,10 +94,12 @@ def build(name: str, python: str) -> None:
         "FUSEDLOSS_TARGET_PYTHON": prefix,
         "FUSEDLOSS_MODULE_SUFFIX": platform.module_suffix.format(version),
     }
-    if platform.system == "Linux":
-        install_gcc()
+    if platform.gcc:
+        install_gcc(platform)
         # The systems that have this glibc have an older C++ library.
-        defines["CMAKE_MODULE_LINKER_FLAGS"] = "-s -static-libstdc++ -Wl,--exclude-libs,ALL"
+        defines["CMAKE_MODULE_LINKER_FLAGS"] = (
+            "-s -static-libstdc++ -Wl,--exclude-libs,ALL,--gc-sections"
+        )
     # The kernels do not depend on Python's version, so one folder builds them once for all.
     settings = [
         f"build-dir={WORK / name}",

@@ -43,7 +43,7 @@ def _standardised(loss, rng, reach):
     of_logs, is_weibull = inner.spec.target.support.low == 0, isinstance(inner, fl.WeibullNLL)
     location = _spread_over(rng, reach / 2)
     spread = _spread_over(rng, reach / 4).clip(
-        -2 if is_weibull else None, 2 if of_logs and not is_weibull else None
+        -2 if is_weibull else -np.inf, 2 if of_logs and not is_weibull else np.inf
     )
     outputs = (location, spread)[: len(loss.output_names)]
     if of_logs:

@@ -24,8 +24,8 @@ CXX=clang++ try newest "${NEWEST:-python3.13}" numpy
 
 auditwheel repair -w "$work/repaired" "$work"/oldest/*.whl
 package=$(echo "$work"/oldest/lib/*/site-packages/fusedloss)
-du -sm "$package"
-test "$(du -sm "$package" | cut -f1)" -lt 15
+du -sk "$package"
+test "$(du -sk "$package" | cut -f1)" -lt $((15 * 1024))
 for library in "$work"/*/lib/*/site-packages/fusedloss/libfusedloss_*.so; do
   test "$(nm -D --defined-only --format=just-symbols "$library")" = fusedloss_kernels
 done

@@ -29,7 +29,8 @@ struct Chunking {
 
 // Chunks of whole `units`: a few microseconds of work, or more for a job that would need many
 // waves, but never so much that Ctrl-C has to wait.
-inline Chunking usual_chunking(Range samples, double nanoseconds_each, Index unit) {
+[[gnu::noinline]] inline Chunking usual_chunking(Range samples, double nanoseconds_each,
+                                                 Index unit) {
   const double whole = samples.count * nanoseconds_each;
   if (whole < 4e3) return {samples, nanoseconds_each, std::max<Index>(samples.count, 1)};
   const double nanoseconds = std::clamp(whole / kWave, 2e3, 2e5);

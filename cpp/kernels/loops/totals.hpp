@@ -41,7 +41,7 @@ inline void report(Totals& totals, const Fault& fault) {
 // Adds totals, and carries the rounding errors along (Knuth's two-sum).
 class Tally {
  public:
-  void add(const Totals& part) {
+  [[gnu::noinline]] void add(const Totals& part) {
     add(sum_.value, value_error_, part.value);
     add(sum_.weight, weight_error_, part.weight);
     sum_.huge_value += part.huge_value;

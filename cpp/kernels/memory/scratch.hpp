@@ -18,16 +18,19 @@ class Scratch {
   // Uninitialised, and never null.
   template <class T>
   T* take(Index count) {
-    if (shelf_.used == Shelf::kBuffers) throw std::bad_alloc();
-    Buffer& buffer = shelf_.buffers[shelf_.used++];
-    const Index bytes = count > 0 ? count * sizeof(T) : 1;
-    if (bytes > buffer.bytes && !shelf_.grow(buffer, bytes)) throw std::bad_alloc();
-    return static_cast<T*>(buffer.data);
+    return static_cast<T*>(take_bytes(count > 0 ? count * sizeof(T) : 1));
   }
 
   Shelf& shelf() const { return shelf_; }
 
  private:
+  [[gnu::noinline]] void* take_bytes(Index bytes) {
+    if (shelf_.used == Shelf::kBuffers) throw std::bad_alloc();
+    Buffer& buffer = shelf_.buffers[shelf_.used++];
+    if (bytes > buffer.bytes && !shelf_.grow(buffer, bytes)) throw std::bad_alloc();
+    return buffer.data;
+  }
+
   Shelf& shelf_;
   const int mark_;
 };

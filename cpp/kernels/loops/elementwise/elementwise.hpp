@@ -54,8 +54,10 @@ class Elementwise<LossOf, T, std::integer_sequence<int, kOutput...>> {
     if (block.want == Want::kCurvature) {
       return Elementwise<LossOf, HalfGroup<S>>::template run<Want::kCurvature, Form::kAny>(block);
     }
+    // To keep it small, the baseline takes a value from the gradient's loop.
+    constexpr Want kForValue = isa::kHasFma ? Want::kValue : Want::kGrad;
     return block.want == Want::kGrad ? run_fastest<Want::kGrad>(block)
-                                     : run_fastest<Want::kValue>(block);
+                                     : run_fastest<kForValue>(block);
   }
 
   template <Want kWant, Form kForm>
@@ -71,7 +73,7 @@ class Elementwise<LossOf, T, std::integer_sequence<int, kOutput...>> {
     S* const values = kPlain ? nullptr : block.values;
     const S *const target = block.targets[0], *const last = block.targets[Loss::kTargets - 1];
     const S* const outputs[] = {block.outputs[kOutput]...};
-    S* const grads[] = {block.grads[kOutput]...};
+    S* const grads[] = {(block.want >= Want::kGrad ? block.grads[kOutput] : nullptr)...};
     S* const curvatures[] = {block.curvatures[kOutput]...};
     const Index count = block.count, ahead = block.ahead;
 

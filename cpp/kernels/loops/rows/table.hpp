@@ -15,7 +15,8 @@ struct Table : Record<T*> {
   static constexpr int kFields = sizeof(Record<T*>) / sizeof(T*);
   static Index size_for(Index rows) { return kFields * round_up(rows, kRowPadding); }
 
-  Table(Scratch& scratch, Index rows) : Table(scratch.take<T>(size_for(rows)), rows) {}
+  [[gnu::noinline]] Table(Scratch& scratch, Index rows)
+      : Table(scratch.take<T>(size_for(rows)), rows) {}
   Table(T* data, Index rows)
       : Record<T*>(pointers(data, round_up(rows, kRowPadding))),
         data_(data),

@@ -25,7 +25,7 @@ class Tile {
         rows_(round_up(rows, kRowPadding)) {}
 
   // With `reuse`, a gradient may share memory with the tile's copy of its output.
-  void load(const Window& part, bool with_results, bool reuse) {
+  [[gnu::noinline]] void load(const Window& part, bool with_results, bool reuse) {
     window = part;
     for (int p = 0; p < job_.output_count; ++p) {
       outputs[p] = input(job_.outputs[p], kOutputs + p);
@@ -41,7 +41,7 @@ class Tile {
     if (with_results && job_.grads[0].data) next_grad = ahead(job_.grads[0]);
   }
 
-  void store() const {
+  [[gnu::noinline]] void store() const {
     for (int p = 0; p < job_.output_count; ++p) {
       put(job_.grads[p], grads[p]);
       put(job_.curvatures[p], curvatures[p]);
