@@ -129,6 +129,23 @@ def test_validation_targets_with_a_large_offset(train, rng):
     assert reported == pytest.approx(loss(outputs[:50], y[:50]), abs=1e-5)
 
 
+def test_a_validation_target_that_rounds_as_the_training_one_does(train, rng):
+    X, (y, y_valid), loss = rng.random((100, 1)), 1e9 + rng.standard_normal((2, 100)), fl.MSE()
+    objective = Objective(loss, y)
+    with pytest.raises(ValueError, match=r"cannot be told apart.*Objective\.labels"):
+        objective.remember(y_valid)
+    outputs, reported = train(objective, X, y, valid=(X, objective.labels(y_valid)))
+    assert reported == pytest.approx(loss(outputs, y_valid), abs=1e-5)
+
+
+def test_a_rounded_copy_of_the_training_target_may_be_remembered(train, rng):
+    X, y, loss = rng.random((100, 1)), rng.standard_normal(100), fl.MSE()
+    objective = Objective(loss, y)
+    objective.remember(y.astype(np.float32))
+    outputs, reported = train(objective, X, y, valid=(X, y.astype(np.float32)))
+    assert reported == pytest.approx(loss(outputs, y), abs=1e-5)
+
+
 @pytest.mark.parametrize(("kind", "order"), [(np.float64, "F"), (np.float32, "C")])
 def test_buffers_and_copies(kind, order, rng):
     y = rng.standard_normal(70_000)

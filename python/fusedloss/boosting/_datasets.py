@@ -51,6 +51,15 @@ class Known(NamedTuple):
         self._check_rounding(labels, weights, trains=trains)
         return labels.astype(np.float64), weights
 
+    def check_distinct(self, y: Array) -> None:
+        """A data set made from `y` must not be taken for one with another target."""
+        found = self._find(y.astype(np.float32), None)
+        if found and np.abs(found[0] - y).max(initial=0) > 1e-4 * np.ptp(y):
+            raise ValueError(
+                "this target and an earlier one are the same once rounded to float32, so their "
+                "data sets cannot be told apart; give this one Objective.labels(y) as its labels"
+            )
+
     def _check_rounding(self, labels: Array, weights: Array | None, *, trains: bool) -> None:
         rounded, exact = self.targets[0]
         if self.weights is not None:

@@ -160,6 +160,11 @@ class Objective(PicklesByPublicName):
         y : array of shape (n_samples,)
             The labels of a validation set, before the booster rounds them to float32.
 
+        Raises
+        ------
+        ValueError
+            If rounding leaves nothing to tell them from an earlier target. Use `labels` then.
+
         Examples
         --------
         >>> import numpy as np
@@ -172,12 +177,14 @@ class Objective(PicklesByPublicName):
         [('nll', 9.0), ('scaled_nll', 4500000.0)]
         """
         self.labels(y)
+        if self.loss.spec.target.columns == 1:
+            Known(self.targets, None).check_distinct(_checked_target(y, "y", 1))
 
     def labels(self, y: ArrayLike) -> Array:
         """What to give a data set as its labels, so that this objective finds `y` from them.
 
         A booster holds one number a row, so a target of several columns, as `Censored` has, needs
-        this. It also does what `remember` does.
+        this. So do two targets that round to the same float32. It keeps `y`, as `remember` does.
 
         Parameters
         ----------
@@ -204,8 +211,8 @@ class Objective(PicklesByPublicName):
         for labels, known in self.targets:
             if np.array_equal(known, exact, equal_nan=True):
                 return labels.copy()
-        # Two targets may differ only in what their typical values leave out.
-        while kind.columns > 1 and any(np.array_equal(rounded, x) for x, _ in self.targets):
+        # Two targets may differ only in what rounding, or their typical values, leave out.
+        while any(np.array_equal(rounded, x) for x, _ in self.targets):
             rounded = np.nextafter(rounded, np.float32(np.inf))
         self.targets.append((rounded, exact))
         return rounded.copy()
