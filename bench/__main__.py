@@ -1,6 +1,7 @@
 """Times fusedloss beside its peers, and writes JSON, a table and a plot."""
 
 import argparse
+import json
 import os
 import re
 import sys
@@ -21,6 +22,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--threads", type=int, help="CPUs for every contender; by default, all")
     parser.add_argument("--avx2", action="store_true", help="hold every contender to AVX2")
     parser.add_argument("--out", action="store_true", help="reuse the gradient's memory")
+    parser.add_argument("--resume", action="store_true", help="keep the cases that --output has")
     parser.add_argument("--output", type=Path, default=Path("results/bench.json"))
     return parser.parse_args()
 
@@ -75,7 +77,12 @@ def main() -> None:
     cases = cases[:: options.every]
 
     run = report.new_run()
+    if options.resume:
+        run["rows"] = json.loads(options.output.read_text())["rows"]
+    done = {(row["group"], row["case"]) for row in run["rows"]}
     for number, case in enumerate(cases, 1):
+        if (case.group, case.name) in done:
+            continue
         print(
             f"[{number}/{len(cases)}] {case.group}/{case.name}: ",
             end="",

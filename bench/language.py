@@ -60,14 +60,16 @@ def by_torch(hidden: Any, weight: Any, labels: Any, grad: bool, chunk: int) -> C
     import torch
     import torch.nn.functional as F
 
+    dtype = torch.float32 if peers.must_widen(len(hidden), grad) else weight.dtype
+
     def run() -> Any:
-        losses, by_hidden, by_weight = [], [], None
-        for rows, y in zip(hidden.split(chunk), labels.split(chunk), strict=True):
-            logits = (rows @ weight.T).float().requires_grad_(grad)
+        losses, by_hidden, by_weight, matrix = [], [], None, weight.to(dtype)
+        for rows, y in zip(hidden.to(dtype).split(chunk), labels.split(chunk), strict=True):
+            logits = (rows @ matrix.T).float().requires_grad_(grad)
             losses.append(F.cross_entropy(logits, y, reduction="none"))
             if grad:
-                slopes = torch.autograd.grad(losses[-1].sum(), logits)[0].to(weight.dtype)
-                by_hidden.append(slopes @ weight)
+                slopes = torch.autograd.grad(losses[-1].sum(), logits)[0].to(dtype)
+                by_hidden.append(slopes @ matrix)
                 by_weight = (
                     slopes.T @ rows if by_weight is None else by_weight.addmm_(slopes.T, rows)
                 )

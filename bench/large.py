@@ -65,9 +65,11 @@ def linear(rows: int, depth: int, count: int, grad: bool, narrow: bool, skip: st
 
         options = torch.nn.LinearCrossEntropyOptions() if chunked else None
         x, y = [peers.tensor(x).requires_grad_(grad) for x in layer], torch.from_numpy(labels)
+        widens = narrow and peers.must_widen(rows, grad)
 
         def run() -> Any:
-            value = torch.nn.functional.linear_cross_entropy(*x, y, options=options)
+            parts = [part.float() for part in x] if widens else x
+            value = torch.nn.functional.linear_cross_entropy(*parts, y, options=options)
             return (value, torch.autograd.grad(value, x)) if grad else value
 
         return run

@@ -52,6 +52,13 @@ def tensor(array: np.ndarray) -> Any:
     return torch.from_numpy(array)
 
 
+def must_widen(rows: int, grad: bool) -> bool:
+    """Whether torch would take minutes or hours over a bfloat16 layer, unless it is converted."""
+    import torch
+
+    return (grad or rows > 64) and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def torch_loss(problem: Problem) -> Callable[..., Any]:
     """(outputs, target, weights) to the mean, by torch's own function where it has one."""
     import torch

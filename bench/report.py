@@ -47,7 +47,9 @@ def new_run() -> Run:
             re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
         )
         cpu = f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"
-    command = re.sub(r" --output \S+", "", shlex.join(["python", "-m", "bench", *sys.argv[1:]]))
+    command = re.sub(
+        r" --output \S+| --resume", "", shlex.join(["python", "-m", "bench", *sys.argv[1:]])
+    )
     return {"command": command, "cpu": cpu, **fl.info(), "versions": versions, "rows": []}
 
 
