@@ -89,7 +89,7 @@ class Objective(PicklesByPublicName):
         self._coordinates = Coordinates.of(for_table(loss), counted(data))
         self.damps_classes = loss.spec.target.kind == "class"
         self.targets: list[tuple[Array, Array]] = []
-        self.remember(y)
+        self.labels(y)
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(vars(self))
