@@ -138,6 +138,13 @@ def test_a_validation_target_that_rounds_as_the_training_one_does(train, rng):
     assert reported == pytest.approx(loss(outputs, y_valid), abs=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_targets_too_large_for_float32_get_labels_of_their_own():
+    targets = 1e40 * np.array([[1, 2], [3, 4], [5, 6]])
+    objective = Objective(fl.MSE(), targets[0])
+    assert len({objective.labels(y).tobytes() for y in targets}) == 3
+
+
 def test_a_rounded_copy_of_the_training_target_may_be_remembered(train, rng):
     X, y, loss = rng.random((100, 1)), rng.standard_normal(100), fl.MSE()
     objective = Objective(loss, y)

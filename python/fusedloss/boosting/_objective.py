@@ -213,6 +213,7 @@ class Objective(PicklesByPublicName):
                 return labels.copy()
         # Two targets may differ only in what rounding, or their typical values, leave out.
         while any(np.array_equal(rounded, x) for x, _ in self.targets):
+            rounded[rounded == np.inf] = 0  # no number comes after it
             rounded = np.nextafter(rounded, np.float32(np.inf))
         self.targets.append((rounded, exact))
         return rounded.copy()
