@@ -24,18 +24,18 @@ class Executor::Shared final : public Chunks {
   Shared(Executor& executor, const Tasks& tasks, int threads)
       : Chunks(tasks.count, threads), executor_(executor), tasks_(tasks) {}
 
-  void work(int thread) override {
-    if (thread == 0) return work_with(thread, *executor_.shelf);
+  void work_on(int thread, Index most) override {
+    if (thread == 0) return work_with(thread, most, *executor_.shelf);
     // A thread that could not report a lack of memory leaves the work to the others.
     if (platform::prepare_to_throw(library().count_exceptions))
-      work_with(thread, ShelfLoan(thread).shelf());
+      work_with(thread, most, ShelfLoan(thread).shelf());
   }
 
   void idle() override { stopped(); }
 
  private:
-  void work_with(int thread, Shelf& shelf) {
-    claim_each(thread, [&](Index chunk) {
+  void work_with(int thread, Index most, Shelf& shelf) {
+    claim_each(thread, most, [&](Index chunk) {
       if (!stopped()) tasks_.run(tasks_.context, chunk, shelf);
     });
   }

@@ -12,12 +12,13 @@ namespace fusedloss {
 namespace {
 
 using Clock = std::chrono::steady_clock;
+using Nanoseconds = std::chrono::duration<double, std::nano>;
 using namespace std::chrono_literals;
 
 // A worker watches for the next job this long before it sleeps.
 constexpr auto kWatch = 100us;
 // Waking a worker costs tens of microseconds, so a shorter job leaves it asleep.
-constexpr double kWorthWaking = 1e5;
+constexpr Nanoseconds kWorthWaking = 100us;
 
 void relax() {
 #ifdef __x86_64__
@@ -27,16 +28,25 @@ void relax() {
 #endif
 }
 
+// A kernel's estimate is for a recent CPU and cached data, and can be eight times too low. So the
+// caller runs one chunk, and judges the rest by it.
+bool proves_worth_waking(Chunks& chunks) {
+  const auto start = Clock::now();
+  chunks.work_on(0, 1);
+  return (Clock::now() - start) * (chunks.count() - 1) > kWorthWaking;
+}
+
 class Pool {
  public:
-  void run(Chunks& chunks, double nanoseconds) {
+  void run(Chunks& chunks, Nanoseconds estimate) {
     // A second caller, or a signal handler inside the first, works alone.
     if (taken_.exchange(true, std::memory_order_acquire)) return chunks.work(0);
     job_ = &chunks;
     wanted_ = chunks.threads();
     ++generation_;
     // Calls in quick succession keep a worker awake, which pays for waking it once.
-    if (nanoseconds > kWorthWaking || Clock::now() - finished_ < kWatch / 2)
+    const bool follows_closely = Clock::now() - finished_ < kWatch / 2;
+    if (follows_closely || estimate > kWorthWaking || proves_worth_waking(chunks))
       wake(chunks.threads() - 1);
     chunks.work(0);
     job_ = nullptr;
@@ -131,7 +141,9 @@ std::atomic<int> threads_allowed = 1;
 
 }  // namespace
 
-void run_on_pool(Chunks& chunks, double nanoseconds) { pool->run(chunks, nanoseconds); }
+void run_on_pool(Chunks& chunks, double nanoseconds) {
+  pool->run(chunks, Nanoseconds(nanoseconds));
+}
 
 int thread_count() { return threads_allowed.load(std::memory_order_relaxed); }
 

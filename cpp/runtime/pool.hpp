@@ -14,17 +14,22 @@ namespace fusedloss {
 class Chunks {
  public:
   Chunks(Index count, int threads)
-      : threads_(std::min<Index>(count, threads)), range_count_(std::min(threads_, kMostRanges)) {
+      : count_(count),
+        threads_(std::min<Index>(count, threads)),
+        range_count_(std::min(threads_, kMostRanges)) {
     for (int i = 0; i < range_count_; ++i) {
       ranges_[i].next = count * i / range_count_;
       ranges_[i].end = count * (i + 1) / range_count_;
     }
   }
 
+  Index count() const { return count_; }
   int threads() const { return threads_; }
 
-  // What each thread does, the caller being number 0. It calls claim_each.
-  virtual void work(int thread) = 0;
+  // What each thread does, the caller being number 0.
+  void work(int thread) { work_on(thread, count_); }
+  // Runs at most this many chunks, through claim_each.
+  virtual void work_on(int thread, Index most) = 0;
   // Called while the caller waits for the last chunks.
   virtual void idle() = 0;
 
@@ -32,11 +37,14 @@ class Chunks {
   ~Chunks() = default;
 
   template <class Run>
-  void claim_each(int thread, const Run& run) {
+  void claim_each(int thread, Index most, const Run& run) {
     for (int i = 0; i < range_count_; ++i) {
       Range& range = ranges_[(thread + i) % range_count_];
       const auto claim = [&] { return __atomic_fetch_add(&range.next, 1, __ATOMIC_RELAXED); };
-      for (Index chunk = claim(); chunk < range.end; chunk = claim()) run(chunk);
+      for (Index chunk = claim(); chunk < range.end; chunk = claim()) {
+        run(chunk);
+        if (--most == 0) return;
+      }
     }
   }
 
@@ -45,6 +53,7 @@ class Chunks {
   struct alignas(64) Range {
     Index next, end;
   };
+  const Index count_;
   const int threads_, range_count_;
   Range ranges_[kMostRanges];
 };

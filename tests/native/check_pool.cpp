@@ -11,8 +11,8 @@ using namespace fusedloss;
 
 struct Counter final : Chunks {
   Counter(Index count, int threads) : Chunks(count, threads), runs(count) {}
-  void work(int thread) override {
-    claim_each(thread, [&](Index chunk) {
+  void work_on(int thread, Index most) override {
+    claim_each(thread, most, [&](Index chunk) {
       ++runs[chunk];
       if (chunk % 8 == 0) std::this_thread::yield();
     });
