@@ -1,5 +1,6 @@
 """`Censored`, `CRPS` and `ZeroInflated`, over every loss that they take."""
 
+import mpmath
 import numpy as np
 import pytest
 from scipy import integrate, stats
@@ -55,6 +56,32 @@ def test_censored_is_scipys_probability(loss, rng):
     )
     expected = np.where(lower == upper, law.pdf(lower), mass)
     assert_close(np.exp(-loss(outputs, y, reduction="none")), expected, 1e-12)
+
+
+@pytest.mark.parametrize("side", [1, -1])
+@pytest.mark.parametrize("distance", [3, 1e4, 5e6])
+@pytest.mark.parametrize(
+    ("inner", "tail"),
+    [
+        (fl.HeteroscedasticNLL(spread="log_std"), lambda z: mpmath.ncdf(-z)),
+        (fl.LaplaceNLL(), lambda z: mpmath.exp(-z)),
+    ],
+    ids=["normal", "laplace"],
+)
+def test_hvp_of_an_interval_far_out_in_a_tail(inner, tail, distance, side, isa):
+    for width in np.array([1e-2, 0.5, 0.8, 5]) / distance:
+        near, far = distance, distance + width
+
+        def exact(location, log_scale, ends=(near, far)):
+            first, last = (tail((y - side * location) / mpmath.exp(log_scale)) for y in ends)
+            return -mpmath.log(first - last)
+
+        with mpmath.workdps(60):
+            orders = [[(2, 0), (1, 1)], [(1, 1), (0, 2)]]
+            expected = [[float(mpmath.diff(exact, (0, 0), n)) for n in row] for row in orders]
+        y = np.tile(sorted([side * near, side * far]), (2, 1))
+        found = fl.Censored(inner).hvp(np.zeros((2, 2)), y, np.eye(2), reduction="sum")
+        np.testing.assert_allclose(found, expected, rtol=1e-13, atol=1e-13)
 
 
 @pytest.mark.parametrize("loss", CENSORED, ids=repr)

@@ -52,7 +52,7 @@ struct Mass {
   Vec<T> nll;
   Vec<T> density;  // at the near end, over the interval's probability
   Vec<T> slope;    // of the nll of a point, at the near end
-  Vec<T> lean;     // slope - sign density, which cancels far out in a tail
+  Vec<T> lean;     // that slope less its mean over the interval, which would cancel in a tail
   Vec<T> rise;     // of that slope, from the lower end to the upper
 };
 
@@ -81,18 +81,24 @@ struct Normal {
     const Ends<T> ends(z, drop);
     const V a = ends.sign * ends.near, b = ends.sign * ends.far;
     const V excess = hazard_excess(abs(a)), hazard = abs(a) + excess, tail = 1 / hazard;
-    const V beyond = ends.any_closed ? ends.ratio / (b + hazard_excess(b)) : 0;
+    const V far_excess = ends.any_closed ? hazard_excess(b) : 0;
+    const V beyond = ends.any_closed ? ends.ratio / (b + far_excess) : 0;
     const V at_a = 0.5 * kHazardAtZero * exp_nonpositive(-0.5 * a * a);
     const V outside = at_a * (tail + beyond);
     Mask<T> straddles = a < 0;
     V share = select(straddles, 1 - outside, tail - beyond);
-    if (const Mask<T> narrow = (z.width < 0.7) & (abs(drop) < 0.7); any(narrow)) {
-      share = select(narrow, narrow_share(a, z.width), share);
+    const Mask<T> narrow = (z.width < 0.7) & (abs(drop) < 0.7);
+    V moment = 0;
+    if (any(narrow)) {
+      share = select(narrow, narrow_share(a, z.width, moment), share);
       straddles = straddles & !narrow;
     }
     const V log_share = Log<T>(share, select(straddles, -outside, share - 1)).value();
     const V density = select(straddles, at_a, 1) / share;
-    const V lean = select(a < 0, a - density, -fma(hazard * beyond, density, excess));
+    const V hazard_rise = z.width + (far_excess - excess);
+    const V if_wide = select(a < 0, fma(density, ends.ratio_less_one, a),
+                             times_or_zero(beyond, density * hazard_rise) - excess);
+    const V lean = select(narrow, -(moment * density) * z.width, if_wide);
     return {.ends = ends,
             .nll = keep(!straddles, fma(0.5 * a, a, kHalfLog2Pi)) - log_share,
             .density = density,
@@ -102,14 +108,17 @@ struct Normal {
   }
 
   // The integral of exp(-a t - t^2 / 2) from 0 to `width`, by its series in Hermite polynomials.
+  // `moment` is set to the same integral with a factor t / width.
   template <class T>
-  static FL_INLINE Vec<T> narrow_share(Vec<T> a, Vec<T> width) {
+  static FL_INLINE Vec<T> narrow_share(Vec<T> a, Vec<T> width, Vec<T>& moment) {
     const Vec<T> first = -a * width, second = -width * width;
-    Vec<T> earlier = 1, term = first, sum = 0.5 * first;
+    Vec<T> earlier = 1, term = first, sum = 0.5 * first, tilted = fma(first, 1.0 / 3, 0.5);
     for (int n = 2; n <= (kIsFloat<T> ? 13 : 25); ++n) {
       earlier = std::exchange(term, fma(first, term, second * earlier) * (1.0 / n));
       sum = fma(term, 1.0 / (n + 1), sum);
+      tilted = fma(term, 1.0 / (n + 2), tilted);
     }
+    moment = width * tilted;
     return fma(width, sum, width);
   }
 
@@ -150,7 +159,7 @@ struct DoubleExponential {
             .nll = keep(!straddles, a + kLog2) - Log<T>(share, -outside).value(),
             .density = density,
             .slope = slope,
-            .lean = fma(-ends.sign, density, slope),
+            .lean = keep(straddles, fma(ends.sign * density, ends.ratio_less_one, slope)),
             .rise = keep(straddles, 2)};
   }
 

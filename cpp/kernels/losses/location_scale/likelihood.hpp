@@ -52,16 +52,15 @@ template <class Law, class T>
   const Ends<T>& ends = m.ends;
   const V near = keep(m.density != 0, ends.near),
           pull = ends.sign * m.density * ends.ratio_less_one;
-  V lean = m.lean, by_width = 0, by_rise = 0, by_slope = 0, by_squares = 0;
+  V by_width = 0, by_rise = 0, by_slope = 0, by_squares = 0;
   if (ends.any_closed) {
     const V far = m.density * ends.ratio;
-    lean = select(ends.ratio < 0.5, fma(ends.sign, far, lean), pull + m.slope);
     by_width = times_or_zero(far, z.width);
     by_rise = times_or_zero(far, m.rise);
     by_slope = times_or_zero(by_width, fma(ends.sign, m.rise, m.slope));
     by_squares = times_or_zero(by_slope, z.lower + z.upper);
   }
-  const V by_scale = fma(near, pull, by_width), bend = times_or_zero(pull, lean) + by_rise;
+  const V by_scale = fma(near, pull, by_width), bend = times_or_zero(pull, m.lean) + by_rise;
   return {.value = m.nll,
           .grad = {pull, by_scale},
           .curvature = {},
