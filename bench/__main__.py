@@ -78,7 +78,10 @@ def main() -> None:
 
     run = report.new_run()
     if options.resume:
-        run["rows"] = json.loads(options.output.read_text())["rows"]
+        saved = json.loads(options.output.read_text())
+        if changed := [key for key in run if key != "rows" and saved[key] != run[key]]:
+            sys.exit(f"cannot resume {options.output}, which differs in: {', '.join(changed)}")
+        run = saved
     done = {(row["group"], row["case"]) for row in run["rows"]}
     for number, case in enumerate(cases, 1):
         if (case.group, case.name) in done:
